@@ -1,0 +1,102 @@
+"""On-device envs, written one env at a time."""
+
+import abc
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jaxrl_e2e.errors import unknown
+from jaxrl_e2e.types import Array, Env, TimeStep, Tree
+
+
+class DeviceEnv(Env):
+    """Batches `reset_one` and `step_one`, and starts a fresh episode after each one ends.
+
+    With several agents, actions and observations have a leading axis of `num_agents`, and a reward
+    or flag is either one for all or one for each. The episode ends when every agent is done.
+    """
+
+    @abc.abstractmethod
+    def reset_one(self, key: Array) -> tuple[Tree, TimeStep]:
+        """A new episode. Only the timestep's observation and action mask are read."""
+
+    @abc.abstractmethod
+    def step_one(self, state: Tree, action: Array, key: Array) -> tuple[Tree, TimeStep]:
+        """One step, with no reset. The env applies its own time limit."""
+
+    def reset(self, keys: Array) -> tuple[Tree, TimeStep]:
+        # A state's dtypes may change in its first step; a loop needs them fixed.
+        state = jax.eval_shape(jax.vmap(self.reset_one), keys)[0]
+        lead = (len(keys) * self.num_agents, *self.action_space.shape)
+        dtype = jnp.promote_types(self.action_space.stored_dtype, jnp.int32)
+        like = jax.eval_shape(self._step, state, jax.ShapeDtypeStruct(lead, dtype), keys)
+        return self.recv(self._reset(keys, like))
+
+    def send(self, state: Tree, action: Array, keys: Array) -> Tree:
+        ended, stepped = state[1].done.reshape(len(keys), -1).all(1), self._step(state[0], action, keys)
+
+        def restart(stepped: Tree) -> Tree:
+            def pick(new: Array, old: Array) -> Array:
+                return jnp.where(ended.reshape(-1, *[1] * (old.ndim - 1)), new, old)
+
+            # An env either steps or resets, so one key serves both.
+            return jax.tree.map(pick, self._reset(keys, state), stepped)
+
+        stepped = _cast(stepped, state)
+        if jax.default_backend() != "cpu":  # A branch would make an accelerator wait for its host.
+            return restart(stepped)
+        return lax.cond(ended.any(), restart, lambda stepped: stepped, stepped)
+
+    def recv(self, state: Tree) -> tuple[Tree, TimeStep]:
+        timestep = state[1]
+        if self.num_agents > 1:
+            over = jnp.broadcast_to(timestep.done.all(1, keepdims=True), timestep.done.shape)
+            timestep = timestep._replace(game_over=over)
+            timestep = jax.tree.map(lambda x: x.reshape(over.size, *x.shape[2:]), timestep)
+        return state, timestep
+
+    def _step(self, state: Tree, action: Array, keys: Array) -> Tree:
+        def one(state: Tree, action: Array, key: Array) -> Tree:
+            state, timestep = self.step_one(state, action, key)
+            info = timestep.info or {}
+            for name in set(self.info_keys) - set(info):
+                raise unknown("--log_info key", name, info)
+            return state, self._complete(timestep, {name: info[name] for name in self.info_keys})
+
+        if self.num_agents > 1:
+            action = action.reshape(len(keys), self.num_agents, *action.shape[1:])
+        return jax.vmap(one)(state, action, keys)
+
+    def _reset(self, keys: Array, like: Tree) -> Tree:
+        def one(key: Array) -> Tree:
+            state, shown = self.reset_one(key)
+            timestep = TimeStep(shown.observation, first=True, action_mask=shown.action_mask)
+            timestep = timestep._replace(score=None if like[1].score is None else 0.0)
+            return state, self._complete(timestep, dict.fromkeys(self.info_keys, jnp.nan))
+
+        return _cast(jax.vmap(one)(keys), like)
+
+    def _complete(self, timestep: TimeStep, info: Tree) -> TimeStep:
+        shape = (self.num_agents,) if self.num_agents > 1 else ()
+
+        def full(x: Tree, dtype: Tree = jnp.float32) -> Tree:
+            return jnp.broadcast_to(jnp.asarray(x, dtype).squeeze(), shape)
+
+        return timestep._replace(
+            reward=full(timestep.reward),
+            terminated=full(timestep.terminated, bool),
+            truncated=full(timestep.truncated, bool),
+            first=full(timestep.first, bool),
+            score=jax.tree.map(full, timestep.score),
+            game_over=None,
+            info={name: full(x) for name, x in info.items()},
+        )
+
+
+def _cast(tree: Tree, like: Tree) -> Tree:
+    def cast(x: Array, model: Array) -> Array:
+        is_key = jnp.issubdtype(x.dtype, jax.dtypes.prng_key)
+        return x if is_key else lax.convert_element_type(x, model.dtype).reshape(model.shape)
+
+    return jax.tree.map(cast, tree, like)

@@ -1,0 +1,147 @@
+"""gymnax envs, in the current API and in the older one."""
+
+import dataclasses
+import inspect
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxrl_e2e import spaces
+from jaxrl_e2e.envs.device import DeviceEnv
+from jaxrl_e2e.errors import UsageError, unknown
+from jaxrl_e2e.types import Array, TimeStep, Tree
+
+_LIMITS = ("max_steps_in_episode", "max_steps", "max_episode_steps")
+_NEVER = 2**30
+
+
+def names() -> list[str]:
+    import gymnax  # Slow, and it starts the JAX backend.
+
+    return list(gymnax.registered_envs)
+
+
+def make(name: str, kwargs: Mapping[str, Any]) -> "GymnaxEnv":
+    import gymnax
+
+    if name.startswith("MNISTBandit"):
+        raise UsageError(f"{name} downloads a data set, which is not supported. Choose another env.")
+    constructor = gymnax.registration._registry[name]
+    accepted = arguments_of(constructor)
+    env = constructor(**{key: value for key, value in kwargs.items() if key in accepted})
+    rest = {key: value for key, value in kwargs.items() if key not in accepted}
+    return GymnaxEnv(env, with_values(env.default_params, rest, accepted))
+
+
+def arguments_of(factory: Callable[..., Any]) -> list[str]:
+    named = (inspect.Parameter.POSITIONAL_OR_KEYWORD, inspect.Parameter.KEYWORD_ONLY)
+    try:
+        return [p.name for p in inspect.signature(factory).parameters.values() if p.kind in named]
+    except (TypeError, ValueError):
+        return []
+
+
+def with_values(params: Any, values: Mapping[str, Any], arguments: list[str]) -> Any:
+    """The env's parameters with some replaced, each by a value of its own kind."""
+    fields, changes = _fields(params), {}
+    for key, value in values.items():
+        if key not in fields:
+            raise unknown("env argument", key, [*arguments, *fields])
+        old, new = np.asarray(getattr(params, key)), np.asarray(value)
+        if old.dtype.kind in "biuf":
+            if new.dtype.kind not in "biuf" or (old.dtype.kind != "f" and (new % 1).any()):
+                kind = "number" if old.dtype.kind == "f" else "whole number"
+                raise UsageError(f"The env argument {key}={value!r} must be a {kind}, as {old} is.")
+            value = jnp.asarray(new.astype(old.dtype)) if new.ndim else new.astype(old.dtype).item()
+        changes[key] = value
+    return dataclasses.replace(params, **changes) if changes else params
+
+
+def _fields(params: Any) -> list[str]:
+    return [f.name for f in dataclasses.fields(params)] if dataclasses.is_dataclass(params) else []
+
+
+def is_gymnax(env: Any) -> bool:
+    return hasattr(env, "default_params") and callable(getattr(env, "action_space", None))
+
+
+def _overrides(env: Any, method: str) -> bool:
+    """Whether the env has a method of its own, rather than gymnax's default."""
+    owner = next((cls for cls in type(env).__mro__ if method in vars(cls)), None)
+    return owner is not None and owner.__module__ != "gymnax.environments.environment"
+
+
+class GymnaxEnv(DeviceEnv):
+    """Uses `step_env` and `reset_env`, which neither reset by themselves nor apply the limit.
+
+    The older API folds the time limit into `done`. To tell the two apart, such an env is also
+    stepped with its limit lifted; the compiler shares the work that the two steps have in common.
+    """
+
+    def __init__(self, env: Any, params: Any):
+        self.env, self.params = env, params
+        self._wrapped = _overrides(env, "step") or not hasattr(env, "step_env")
+        self._current = _overrides(env, "is_terminated") or _overrides(env, "is_truncated")
+        self._current |= type(env).__module__.startswith("gymnax.environments")
+        limits = {name: getattr(params, name) for name in _LIMITS if name in _fields(params)}
+        self._lifted = dataclasses.replace(params, **dict.fromkeys(limits, _NEVER)) if limits else params
+        if limits.get(_LIMITS[0]) == 1 and not _declares(params, _LIMITS[0]):
+            del limits[_LIMITS[0]]  # The base class's placeholder.
+        self.limit = next((int(limit) for limit in limits.values() if limit is not None), _NEVER)
+        self.action_space = spaces.convert(env.action_space(params), "action")
+        shown = jax.eval_shape(lambda: self._reset_env(jax.random.key(0))[0])
+        declared = spaces.convert(env.observation_space(params))
+        self.observation_space = spaces.map_leaves(self._observed, declared, shown)
+
+    def _observed(self, path: str, space: Any, x: Any) -> Any:
+        """Declared shapes and dtypes are not always those that the env gives."""
+        if isinstance(space, spaces.Discrete):
+            return space
+        if type(self.env).__module__.startswith("gymnax.environments.minatar"):
+            return spaces.Box(0, 1, x.shape, "uint8")  # A quarter of the memory traffic.
+        bounds = (space.low, space.high) if space.shape == x.shape else (-np.inf, np.inf)
+        return spaces.Box(*bounds, x.shape, x.dtype)
+
+    def _reset_env(self, key: Array) -> Tree:
+        return (self.env.reset if self._wrapped else self.env.reset_env)(key, self.params)
+
+    def _stored(self, observation: Tree) -> Tree:
+        def cast(path: str, space: Any, x: Any) -> Array:
+            return jnp.asarray(x).astype(space.stored_dtype)
+
+        return spaces.map_leaves(cast, self.observation_space, observation)
+
+    def reset_one(self, key: Array) -> tuple[Tree, TimeStep]:
+        observation, state = self._reset_env(key)
+        mask = spaces.find_mask(observation)
+        return (state, jnp.int32(0)), TimeStep(self._stored(observation), action_mask=mask)
+
+    def step_one(self, state: Tree, action: Array, key: Array) -> tuple[Tree, TimeStep]:
+        before, time = state[0], state[1] + 1
+        step = self.env.step if self._wrapped else self.env.step_env
+        observation, after, reward, *flags, info = step(key, before, action, self.params)
+        terminated, truncated = jnp.bool_(flags[0]), time >= self.limit
+        if self._wrapped or not self._current:
+            unlimited = step(key, before, action, self._lifted)
+            terminated &= jnp.bool_(unlimited[3])
+            if self._wrapped:  # `step` has reset; only the unlimited step shows the last sight.
+                cut = truncated & ~terminated
+                observation = jax.tree.map(lambda a, b: jnp.where(cut, a, b), unlimited[0], observation)
+        elif _overrides(self.env, "is_truncated"):
+            truncated = self.env.is_truncated(after, self.params)
+        mask = spaces.find_mask(observation)
+        if mask is None and spaces.find_mask(info) is not None:
+            raise UsageError(
+                "A gymnax reset has no info, so an episode's first step would have no mask. "
+                f"Return '{spaces.MASK_KEY}' in a dict observation instead."
+            )
+        timestep = TimeStep(self._stored(observation), reward, terminated, truncated, action_mask=mask)
+        return (after, time), timestep._replace(info=info)
+
+
+def _declares(params: Any, field: str) -> bool:
+    own = (cls for cls in type(params).__mro__ if cls.__module__ != "gymnax.environments.environment")
+    return any(field in inspect.get_annotations(cls) for cls in own)

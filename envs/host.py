@@ -1,0 +1,177 @@
+"""The bridge from the compiled program to host simulators: one callback to send, one to receive."""
+
+import dataclasses
+import math
+import threading
+import time
+import traceback
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.experimental import io_callback
+
+from jaxrl_e2e import spaces
+from jaxrl_e2e.envs import buffers as column
+from jaxrl_e2e.envs.buffers import Buffers, Layout, Pool
+from jaxrl_e2e.errors import RunError, UsageError
+from jaxrl_e2e.types import Array, Hosted, HostedEnv, TimeStep, Tree
+
+# Env numbers, seeds, workers and a timeout in seconds, to a pool.
+OpenPool = Callable[[list[int], list[int], int, float], Pool]
+_LARGEST_ARGUMENT = 64_000  # Bytes. On CPU, a callback's argument of 128 kB can deadlock.
+_SPARE_BIT = 1 << 30  # Of an env's number. It carries a dependency, and the host ignores it.
+
+
+@dataclasses.dataclass
+class _Lane:
+    """One device's simulators, and where its wall time goes."""
+
+    pool: Pool
+    since: float
+    steps: int = 0
+    seconds: dict[str, float] = dataclasses.field(default_factory=dict)
+
+    def charge(self, part: str) -> None:
+        now = time.perf_counter()
+        self.seconds[part] = self.seconds.get(part, 0.0) + now - self.since
+        self.since = now
+
+
+class HostBridge(HostedEnv):
+    """A callback never raises, since other devices would wait for ever in their next collective.
+
+    It notes the fault, and from then on all steps return at once, marked as halted.
+    """
+
+    def __init__(self, layout: Layout, open_pool: OpenPool):
+        self.layout, self._open_pool = layout, open_pool
+        self.observation_space, self.action_space = layout.observation_space, layout.action_space
+        self.num_agents, self.info_keys = layout.num_agents, layout.info_keys
+        self.workers, self.timeout, self.rollout_length = 1, math.inf, 1  # Workers are per device.
+        self.halting = False  # Set it to cut the current rollout short.
+        self.halted = False  # Some step was cut short.
+        self.fault: str | None = None
+        self._lanes: dict[int, _Lane] = {}
+        self._opening = threading.Lock()
+
+    # ---- In the program
+
+    def reset(self, keys: Array, index: Array | None = None) -> tuple[Hosted, TimeStep]:
+        index = jnp.arange(len(keys)) if index is None else index
+        seeds = jax.vmap(jax.random.bits)(keys) >> 1
+        index = io_callback(self._reset, _shape_of(index), index, seeds.astype(jnp.int32))
+        return HostBridge.recv(self, Hosted(index, jnp.zeros(len(keys), bool)))
+
+    def send(self, state: Hosted, action: Array, keys: Array) -> Hosted:
+        pieces = jnp.array_split(action.ravel(), math.ceil(action.size * 4 / _LARGEST_ARGUMENT))
+        if action.dtype == jnp.int32 and len(pieces) == 1:  # Each argument costs a transfer.
+            pieces = [jnp.concatenate([state.index[:1], pieces[0]])]
+        else:
+            pieces = [state.index[:1], *pieces]
+        return state._replace(index=io_callback(self._send, _shape_of(state.index), *pieces))
+
+    def recv(self, state: Hosted) -> tuple[Hosted, TimeStep]:
+        envs = len(state.index)
+        shapes = jax.tree.map(_shape_of, _shown(Buffers(self.layout, envs)))
+        shapes = jax.ShapeDtypeStruct((2, envs), jnp.int32), shapes
+        (index, halted), shown = io_callback(self._recv, shapes, state.index)
+        observation, signals, mask = shown
+        timestep = TimeStep(
+            observation,
+            signals[:, column.REWARD],
+            signals[:, column.TERMINATED] > 0,
+            signals[:, column.TRUNCATED] > 0,
+            signals[:, column.FIRST] > 0,
+            mask,
+            signals[:, column.SCORE],
+            signals[:, column.GAME_OVER] > 0,
+            {key: signals[:, column.INFO + i] for i, key in enumerate(self.layout.info_keys)},
+        )
+        return state._replace(index=index, halted=halted > 0), timestep
+
+    def after(self, state: Hosted, value: Array) -> Hosted:
+        return state._replace(index=state.index | jnp.isnan(value) * _SPARE_BIT)
+
+    # ---- On the host
+
+    def _reset(self, index: Any, seeds: Any) -> np.ndarray:
+        numbers = np.asarray(index).tolist()
+        try:
+            with self._opening:
+                pool = self._open_pool(numbers, np.asarray(seeds).tolist(), self.workers, self.timeout)
+                self._lanes[numbers[0]] = _Lane(pool, time.perf_counter())
+        except BaseException as error:
+            self._fail(error)
+        return np.asarray(index)
+
+    def _send(self, *pieces: Any) -> np.ndarray:
+        first, *rest = map(np.asarray, pieces)
+        lane = self._lanes[int(first[0])]
+        action = lane.pool.buffers.action
+        if not self.halting:
+            try:
+                lane.charge("act" if lane.steps % self.rollout_length else "learn")
+                values = np.concatenate(rest) if rest else first[1:]
+                action[...] = spaces.cast_action(self.action_space, values.reshape(action.shape))
+                lane.pool.send()
+                lane.steps += 1
+                lane.charge("env")
+            except BaseException as error:
+                self._fail(error)
+        return np.arange(first[0], first[0] + len(action) // self.num_agents, dtype=np.int32)
+
+    def _recv(self, index: Any) -> Tree:
+        index = np.asarray(index) & ~_SPARE_BIT
+        status = np.zeros((2, len(index)), np.int32)
+        status[0] = index
+        if not self.halting:
+            try:
+                lane = self._lanes[int(index[0])]
+                lane.charge("learn")
+                lane.pool.recv()
+                shown = jax.tree.map(np.copy, _shown(lane.pool.buffers))
+                lane.charge("env")
+                return status, shown
+            except BaseException as error:
+                self._fail(error)
+        status[1], self.halted = 1, True
+        blank = Buffers(self.layout, len(index))
+        blank.signals[:, [column.TRUNCATED, column.GAME_OVER]] = 1
+        return status, _shown(blank)
+
+    def _fail(self, error: BaseException) -> None:
+        if not self.halting:
+            worded = isinstance(error, RunError | UsageError)
+            detail = str(error) if worded else "".join(traceback.format_exception(error))
+            self.fault = f"The env {self.layout.name} failed. {detail.rstrip()}"
+        self.halting = True
+
+    def take_seconds(self) -> dict[str, float]:
+        """Wall time in `env`, `act` and `learn` since the last call, as the mean over devices."""
+        lanes, seconds = list(self._lanes.values()), dict.fromkeys(("env", "act", "learn"), 0.0)
+        for lane in lanes:
+            lane.charge("learn")
+            for part in seconds:
+                seconds[part] += lane.seconds.pop(part, 0.0) / len(lanes)
+        return seconds
+
+    def interrupt(self) -> None:
+        """Cut the rollout short, even in the middle of a step. Safe from any thread."""
+        self.halting = True
+        for lane in list(self._lanes.values()):
+            getattr(lane.pool, "kill", lambda: None)()
+
+    def close(self) -> None:
+        while self._lanes:
+            self._lanes.popitem()[1].pool.close()
+
+
+def _shown(buffers: Buffers) -> Tree:
+    return buffers.observation, buffers.signals, buffers.mask
+
+
+def _shape_of(x: Any) -> jax.ShapeDtypeStruct:
+    return jax.ShapeDtypeStruct(x.shape, x.dtype)

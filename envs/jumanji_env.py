@@ -1,0 +1,71 @@
+"""Jumanji envs."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxrl_e2e import spaces
+from jaxrl_e2e.envs.device import DeviceEnv
+from jaxrl_e2e.errors import require
+from jaxrl_e2e.types import Array, TimeStep, Tree
+
+
+def names() -> list[str]:
+    return sorted(require("jumanji", "suites").registered_environments())
+
+
+def make(name: str, kwargs: Mapping[str, Any]) -> "JumanjiEnv":
+    return JumanjiEnv(require("jumanji", "suites").make(name, **kwargs))
+
+
+def _space(spec: Any, shown: Any) -> spaces.Space:
+    if not hasattr(spec, "shape"):
+        parts = [key for key in spec._specs if key != spaces.MASK_KEY]
+        return {key: _space(getattr(spec, key), getattr(shown, key)) for key in parts}
+    # Counters such as step_count are declared discrete too; a one-hot code would not generalise.
+    if hasattr(spec, "num_values") and np.max(spec.num_values) <= 32:
+        return spaces.Discrete(spec.num_values)
+    low, high = getattr(spec, "minimum", -np.inf), getattr(spec, "maximum", np.inf)
+    return spaces.Box(np.min(low), np.max(high), shown.shape, shown.dtype)
+
+
+class JumanjiEnv(DeviceEnv):
+    """One policy takes the whole action. A mask over combinations of choices makes them one choice."""
+
+    def __init__(self, env: Any):
+        self.env, spec = env, env.action_spec
+        shown = jax.eval_shape(lambda: env.reset(jax.random.PRNGKey(0))[1].observation)
+        self.observation_space = _space(env.observation_spec, shown)
+        self._joint: tuple[int, ...] = ()
+        if jnp.issubdtype(spec.dtype, jnp.floating):
+            self.action_space = spaces.Box(spec.minimum, spec.maximum, spec.shape)
+            return
+        n = np.broadcast_to(np.asarray(spec.maximum) - np.asarray(spec.minimum) + 1, spec.shape)
+        self.action_space = spaces.Discrete(n, spec.minimum)
+        mask = spaces.find_mask(shown)
+        if mask is not None and n.size > 1 and mask.shape == tuple(n.ravel()):
+            self._joint, self.action_space = mask.shape, spaces.Discrete(math.prod(mask.shape))
+
+    def reset_one(self, key: Array) -> tuple[Tree, TimeStep]:
+        state, timestep = self.env.reset(jax.random.key_data(key))
+        return (state, jnp.int32(0)), self._shown(timestep)
+
+    def step_one(self, state: Tree, action: Array, key: Array) -> tuple[Tree, TimeStep]:
+        action = jnp.stack(jnp.unravel_index(action, self._joint)) if self._joint else action
+        inner, timestep = self.env.step(state[0], action)
+        # Jumanji reports most time limits as terminations.
+        cut = (state[1] + 1 >= (getattr(self.env, "time_limit", None) or 2**30)) | timestep.discount.any()
+        return (inner, state[1] + 1), self._shown(timestep)._replace(
+            reward=jnp.mean(timestep.reward),
+            terminated=timestep.last() & ~cut,
+            truncated=timestep.last() & cut,
+            info=timestep.extras,
+        )
+
+    def _shown(self, timestep: Any) -> TimeStep:
+        seen = spaces.map_leaves(lambda _, space, x: x, self.observation_space, timestep.observation)
+        return TimeStep(seen, action_mask=spaces.find_mask(timestep.observation))

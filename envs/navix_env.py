@@ -1,0 +1,46 @@
+"""Navix: MiniGrid in JAX."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxrl_e2e import spaces
+from jaxrl_e2e.envs.device import DeviceEnv
+from jaxrl_e2e.errors import require, unknown
+from jaxrl_e2e.types import Array, TimeStep, Tree
+
+_TRUNCATION, _TERMINATION = 1, 2  # Navix's step types.
+
+
+def names() -> list[str]:
+    return list(require("navix", "suites").registry())
+
+
+def make(name: str, kwargs: Mapping[str, Any]) -> "NavixEnv":
+    navix, kwargs = require("navix", "suites"), dict(kwargs)
+    view = kwargs.get("observation_fn")
+    if isinstance(view, str):  # So that JSON can choose it.
+        if not hasattr(navix.observations, view):
+            raise unknown("observation_fn", view, dir(navix.observations))
+        kwargs["observation_fn"] = getattr(navix.observations, view)
+    return NavixEnv(navix.make(name, **kwargs))
+
+
+class NavixEnv(DeviceEnv):
+    def __init__(self, env: Any):
+        self.env, space = env, env.observation_space
+        self.action_space = spaces.Discrete(len(env.action_set))
+        shown = jax.eval_shape(lambda: env.reset(jax.random.PRNGKey(0)).observation)
+        high = np.max(space.maximum)
+        self.observation_space = spaces.Box(np.min(space.minimum), high, shown.shape, shown.dtype)
+
+    def reset_one(self, key: Array) -> tuple[Tree, TimeStep]:
+        state = self.env.reset(jax.random.key_data(key))
+        return state, TimeStep(state.observation)
+
+    def step_one(self, state: Tree, action: Array, key: Array) -> tuple[Tree, TimeStep]:
+        state = self.env._step(state, action)  # `step` would also compute a reset every time.
+        ended, cut = state.step_type == _TERMINATION, state.step_type == _TRUNCATION
+        return state, TimeStep(state.observation, state.reward, ended, cut, info=state.info)

@@ -1,0 +1,127 @@
+"""Python envs, stepped one at a time into buffers. No JAX: this runs in workers."""
+
+import dataclasses
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+
+from jaxrl_e2e import spaces, usercode
+from jaxrl_e2e.envs.buffers import Buffers, Layout
+from jaxrl_e2e.errors import UsageError
+
+OLD_GYM = (
+    "The env uses the old gym API. Wrap it with shimmy.GymV21CompatibilityV0(env=...), from "
+    "`pip install shimmy[gym-v21]`, or have reset(seed=...) return (observation, info) and step "
+    "return (observation, reward, terminated, truncated, info)."
+)
+
+
+@dataclasses.dataclass(frozen=True)
+class Factory:
+    """How any process builds one of the user's envs."""
+
+    target: str | Callable[..., Any]  # A reference is imported anew in each worker.
+    kwargs: Mapping[str, Any]
+    wants_index: bool = False
+
+    def __call__(self, index: int) -> Any:
+        build = usercode.load(self.target) if isinstance(self.target, str) else self.target
+        return build(**self.kwargs, **({"env_index": index} if self.wants_index else {}))
+
+
+def reset(env: Any, seed: int | None) -> tuple[Any, Any]:
+    try:
+        result = env.reset(seed=seed)
+    except TypeError as error:
+        if "unexpected keyword argument 'seed'" in str(error):
+            raise UsageError(OLD_GYM) from error
+        raise
+    if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], Mapping)):
+        raise UsageError(OLD_GYM)
+    return result
+
+
+def step(env: Any, action: Any) -> tuple[Any, Any, Any, Any, Any]:
+    result = env.step(action)
+    if len(result) != 5:
+        raise UsageError(OLD_GYM)
+    return result
+
+
+class Writer:
+    """Checks what an env shows, and copies it into a slot, so that the env may reuse its arrays."""
+
+    def __init__(self, layout: Layout, buffers: Buffers):
+        self.layout, self.buffers = layout, buffers
+
+    def action(self, slot: int) -> Any:
+        action = self.buffers.action[slot]
+        return action.copy() if action.ndim else action
+
+    def observe(self, slot: int, observation: Any, info: Any, done: bool) -> None:
+        def copy(path: str, space: Any, into: np.ndarray, value: Any) -> None:
+            value = np.asarray(value)
+            if value.shape != space.shape:
+                raise UsageError(f"Its {path} has shape {value.shape}, but its space is {space}.")
+            if value.dtype != into.dtype and not _fits(value, into.dtype):
+                raise UsageError(f"Its {path} has dtype {value.dtype}, but its space is {space}.")
+            into[slot] = value
+
+        layout, buffers = self.layout, self.buffers
+        spaces.map_leaves(copy, layout.observation_space, buffers.observation, observation)
+        mask = spaces.find_mask(observation, info)
+        if buffers.mask is None:
+            if mask is not None:
+                raise UsageError(f"Its step gives an {spaces.MASK_KEY}, so its reset must too.")
+        elif mask is None:
+            if not done:
+                raise UsageError(f"Its reset gives an {spaces.MASK_KEY}, so every step must too.")
+            buffers.mask[slot] = True
+        else:
+            buffers.mask[slot] = spaces.flat_mask(layout.action_space, mask)
+            assert isinstance(layout.action_space, spaces.Discrete)
+            if not done and spaces.leaves_no_choice(layout.action_space, buffers.mask[slot]):
+                raise UsageError(spaces.NO_LEGAL_ACTION)
+
+    def signal(
+        self, slot: int, reward: Any, terminated: bool, truncated: bool, first: bool, over: bool, info: Any
+    ) -> None:
+        reward = reward if type(reward) is float else _number("reward", reward)
+        extra = [_number(f"info[{key!r}]", info.get(key, np.nan)) for key in self.layout.info_keys]
+        self.buffers.signals[slot] = (reward, terminated, truncated, first, reward, over, *extra)
+
+
+def _fits(value: np.ndarray, dtype: np.dtype) -> bool:
+    if dtype.kind == "f":
+        return value.dtype.kind in "biuf"
+    return value.dtype.kind in "biuf" and bool((np.nan_to_num(value).astype(dtype) == value).all())
+
+
+def _number(field: str, value: Any) -> float:
+    array = np.asarray(value)
+    if array.size != 1 or array.dtype.kind not in "biuf":
+        raise UsageError(f"Its {field} must be one number, but it is {value!r:.80}.")
+    return float(array.item())
+
+
+class SingleAgent:
+    """A Gymnasium env in one slot."""
+
+    def __init__(self, env: Any, writer: Writer, slot: int):
+        self.env, self._writer, self._slot = env, writer, slot
+        self.over = False
+
+    def reset(self, seed: int | None) -> None:
+        observation, info = reset(self.env, seed)
+        self._writer.observe(self._slot, observation, info, False)
+        self._writer.signal(self._slot, 0.0, False, False, True, False, {})
+        self.over = False
+
+    def step(self) -> None:
+        writer, slot = self._writer, self._slot
+        observation, reward, terminated, truncated, info = step(self.env, writer.action(slot))
+        terminated, truncated = bool(terminated), bool(truncated)
+        self.over = terminated or truncated
+        writer.observe(slot, observation, info, self.over)
+        writer.signal(slot, reward, terminated, truncated, False, self.over, info)

@@ -1,0 +1,91 @@
+"""A worker process: it steps a few Python envs into shared memory when told to.
+
+Orders arrive on stdin and answers leave on stdout, so the user's script is never imported again
+and needs no `__main__` guard. An answer is one byte; after FAILED comes the cause, then a zero.
+"""
+
+import contextlib
+import mmap
+import os
+import pickle
+import signal
+import sys
+import threading
+import time
+import traceback
+from collections.abc import Sequence
+from typing import Any
+
+from jaxrl_e2e.envs.buffers import Buffers, Layout
+from jaxrl_e2e.envs.multiagent import ManyAgents
+from jaxrl_e2e.envs.simulators import Factory, SingleAgent, Writer
+from jaxrl_e2e.errors import UsageError
+
+STEP, DONE, FAILED = b"s", b"d", b"f"
+
+
+class Group:
+    """The envs of one worker. An env whose episode is over resets instead of stepping."""
+
+    def __init__(self, factory: Factory, layout: Layout, buffers: Buffers):
+        self._factory, self._layout, self._writer = factory, layout, Writer(layout, buffers)
+        self._simulators: list[Any] = []
+
+    def start(self, rows: Sequence[int], numbers: Sequence[int], seeds: Sequence[int]) -> None:
+        kind = SingleAgent if self._layout.agents is None else ManyAgents
+        for row, number, seed in zip(rows, numbers, seeds, strict=True):
+            slot = row * self._layout.num_agents
+            self._simulators.append(kind(self._factory(number), self._writer, slot))
+            self._simulators[-1].reset(seed)
+
+    def step(self) -> None:
+        for simulator in self._simulators:
+            if simulator.over:
+                simulator.reset(None)
+            else:
+                simulator.step()
+
+    def close(self) -> None:
+        for simulator in self._simulators:
+            with contextlib.suppress(Exception):
+                simulator.env.close()
+
+
+def _follow(parent: int) -> None:
+    """Leave when the trainer has been killed, even from the middle of a step."""
+    while os.getppid() == parent:
+        time.sleep(0.5)
+    time.sleep(2)  # An idle worker has seen its stdin end, and is closing its envs.
+    if hasattr(os, "killpg"):
+        os.killpg(0, signal.SIGKILL)  # Our own group, with any simulators that the envs started.
+    os._exit(1)
+
+
+def main() -> None:
+    orders, answers = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb")
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+    os.dup2(2, 1)  # What envs print must not mix with the answers.
+    for stop in (signal.SIGINT, signal.SIGTERM):  # Schedulers signal every process of a job.
+        signal.signal(stop, lambda *_: None)
+    threading.Thread(target=_follow, args=(os.getppid(),), daemon=True).start()
+    group = None
+    try:
+        sys.path[:] = pickle.load(orders)
+        factory, layout, path, envs, rows, numbers, seeds = pickle.load(orders)
+        with open(path, "r+b") as file:
+            memory = mmap.mmap(file.fileno(), 0)
+        group = Group(factory, layout, Buffers(layout, envs, memory))
+        group.start(rows, numbers, seeds)
+        while os.write(answers.fileno(), DONE) and orders.read1(1) == STEP:
+            group.step()
+    except BaseException as error:
+        cause = str(error) if isinstance(error, UsageError) else "\n" + traceback.format_exc()
+        with contextlib.suppress(OSError), answers:
+            answers.write(FAILED + cause.encode(errors="replace") + b"\0")
+    finally:
+        if group is not None:
+            group.close()
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,1 @@
+"""One absl binary per command, and the shipped presets."""

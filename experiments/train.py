@@ -1,0 +1,28 @@
+"""Train one or many members, or resume a run.
+
+  jaxrl-e2e train --env=CartPole-v1 --num_seeds=8
+  jaxrl-e2e train --env=Pendulum-v1 --agent=sac --learning_rate=3e-4,1e-3
+  jaxrl-e2e train --run_dir=runs/earlier
+
+A comma list on an agent's float flag is a sweep. A preset overrides the defaults below, and flags
+override the preset. Add --agent=NAME to --help for that agent's flags.
+"""
+
+from jaxrl_e2e import settings
+from jaxrl_e2e.experiments import command
+from jaxrl_e2e.run import flagfiles, training
+from jaxrl_e2e.run.options import Options
+
+
+def main(arguments: list[str]) -> int:
+    given, rest = flagfiles.parse(arguments, settings.describe(Options))
+    outcome = training.train(given, complete=lambda stored: command.agent_flags(given, rest, stored))
+    return command.STOPPED if outcome.summary.get("status") == "stopped" else command.FINISHED
+
+
+def run() -> None:
+    command.launch(main, lambda args: command.help_text(__doc__, command.training_settings(args), "Objective"))
+
+
+if __name__ == "__main__":
+    run()

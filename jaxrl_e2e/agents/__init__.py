@@ -1,0 +1,1 @@
+"""The algorithms: mathematics for one member, with no knowledge of the mesh."""

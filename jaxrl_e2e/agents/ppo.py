@@ -1,0 +1,64 @@
+"""Proximal policy optimisation (Schulman et al. 2017)."""
+
+import dataclasses
+from typing import NamedTuple
+
+import jax.numpy as jnp
+
+from jaxrl_e2e.agents import returns
+from jaxrl_e2e.agents.base import Diagnostics
+from jaxrl_e2e.agents.policy_gradient import PolicyGradient
+from jaxrl_e2e.networks.model import Model
+from jaxrl_e2e.settings import setting
+from jaxrl_e2e.types import Array, Inputs, Minibatches, Shard, Trajectory, Tree
+
+
+class Batch(NamedTuple):
+    """[L, B, ...]. L is 1 without memory, else the rollout's length."""
+
+    inputs: Inputs
+    action: Array
+    log_prob: Array  # Under the policy that acted.
+    advantage: Array
+    target: Array  # For the value.
+    valid: Array
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class PPO(PolicyGradient):
+    """PPO with the clipped objective and generalised advantage estimation."""
+
+    name = "ppo"
+
+    clip_epsilon: float = setting(0.2, "How far the probability ratio may move from 1.", above=0)
+    normalize_advantage: bool = setting(True, "Standardise advantages over each rollout.")
+
+    def prepare(
+        self, model: Model, params: Tree, trajectory: Trajectory, shard: Shard
+    ) -> tuple[Minibatches, Diagnostics]:
+        log_prob, values = self.behaviour(model, params, trajectory)
+        reward, valid = model.scale_reward(trajectory.reward), trajectory.valid
+        advantage = returns.gae(values, reward, self.discount(trajectory), valid, self.gae_lambda)
+        target = values[:-1] + advantage
+        mean, variance = returns.mean_and_variance(jnp.stack([advantage, target]), valid, shard.pool)
+        if self.normalize_advantage:
+            advantage = (advantage - mean[0]) / (jnp.sqrt(variance[0]) + 1e-8)
+        batch = Batch(trajectory.inputs, trajectory.action, log_prob, advantage, target, valid)
+        return self.deal(batch, shard), returns.explained_variance(variance)
+
+    def loss(self, model: Model, params: Tree, batch: Batch) -> tuple[Array, Diagnostics]:
+        policy, value = model.policy_and_value(params, batch.inputs)
+        log_ratio = policy.log_prob(batch.action) - batch.log_prob
+        ratio = jnp.exp(jnp.where(batch.valid, log_ratio, 0.0))
+        clipped = jnp.clip(ratio, 1 - self.clip_epsilon, 1 + self.clip_epsilon)
+        policy_loss = -jnp.minimum(ratio * batch.advantage, clipped * batch.advantage)  # Eq. 7.
+        value_loss = 0.5 * (value - batch.target) ** 2
+        entropy = policy.entropy()
+        loss = policy_loss + self.value_coef * value_loss - self.entropy_coef * entropy  # Eq. 9.
+        return loss, {
+            "policy_loss": policy_loss,
+            "value_loss": value_loss,
+            "entropy": entropy,
+            "approx_kl": ratio - 1 - log_ratio,
+            "clip_fraction": ratio != clipped,
+        }

@@ -1,0 +1,113 @@
+"""PQN: Q(lambda) on parallel envs, with no replay or target network (Gallici et al. 2025)."""
+
+import dataclasses
+from typing import NamedTuple, Self
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+
+from jaxrl_e2e import spaces
+from jaxrl_e2e.agents import returns
+from jaxrl_e2e.agents.base import Diagnostics
+from jaxrl_e2e.agents.epochs import EpochAgent
+from jaxrl_e2e.errors import UsageError
+from jaxrl_e2e.networks.heads import DiscreteHead, Head, linear
+from jaxrl_e2e.networks.model import Model
+from jaxrl_e2e.networks.torsos import Architecture, Torso
+from jaxrl_e2e.settings import setting
+from jaxrl_e2e.types import (
+    Array,
+    Clock,
+    Env,
+    Inputs,
+    Minibatches,
+    Prediction,
+    Shard,
+    Trajectory,
+    Tree,
+)
+
+
+class QNetwork(nn.Module):
+    """Its logits are action values, and its value is that of the best legal action."""
+
+    architecture: Architecture
+    head: DiscreteHead
+
+    @property
+    def memory_width(self) -> int:
+        return self.architecture.memory_width
+
+    @nn.compact
+    def __call__(self, inputs: Inputs) -> Prediction:
+        features, memory = Torso(self.architecture, name="torso")(inputs)
+        q = self.head.arrange(linear(features, self.head.size, 0.1, "q"), inputs.action_mask)
+        return Prediction(q, q.max(-1), memory)
+
+
+class Batch(NamedTuple):
+    inputs: Inputs
+    action: Array
+    target: Array
+    valid: Array
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class PQN(EpochAgent):
+    """PQN, for one discrete action. Layer normalisation is what keeps it stable."""
+
+    name = "pqn"
+
+    layer_norm: bool = True
+    activation: str | None = "relu"
+    optimizer: str = "radam"
+    optimizer_epsilon: float = 1e-8
+    max_grad_norm: float = 10.0
+    q_lambda: float = setting(0.65, "How far the return looks ahead.", low=0, high=1)
+    epsilon_start: float = setting(1.0, "The share of random actions at first.", low=0, high=1)
+    epsilon_end: float = setting(0.05, "The share of random actions at last.", low=0, high=1)
+    epsilon_fraction: float = setting(
+        0.1, "The part of the schedule over which that share falls.", above=0, high=1
+    )
+
+    def resolve(self, env: Env) -> Self:
+        if not isinstance(env.action_space, spaces.Discrete) or env.action_space.shape:
+            fitting = "sac or ppo" if isinstance(env.action_space, spaces.Box) else "ppo or impala"
+            raise UsageError(
+                f"PQN needs one discrete action, but the env takes {env.action_space}. "
+                f"Use --agent={fitting}."
+            )
+        return super().resolve(env)
+
+    def build_network(self, architecture: Architecture, head: Head) -> QNetwork:
+        assert isinstance(head, DiscreteHead)
+        return QNetwork(architecture, head)
+
+    def epsilon(self, clock: Clock) -> Array:
+        done = jnp.minimum(clock.progress / self.epsilon_fraction, 1.0)
+        return self.epsilon_start + done * (self.epsilon_end - self.epsilon_start)
+
+    def noise(self, head: Head, key: Array, length: int, clock: Clock) -> Tree:
+        which, whether = jax.random.split(key)
+        return head.noise(which, length), jax.random.bernoulli(whether, self.epsilon(clock), (length,))
+
+    def act(
+        self, model: Model, params: Tree, inputs: Inputs, noise: Tree
+    ) -> tuple[Array, Array, Array | None]:
+        q, value, memory = model(params, inputs)
+        return jnp.where(noise[1], model.head.uniform(q, noise[0]), q.argmax(-1)), value, memory
+
+    def prepare(
+        self, model: Model, params: Tree, trajectory: Trajectory, shard: Shard
+    ) -> tuple[Minibatches, Diagnostics]:
+        values = jnp.concatenate([trajectory.record, model(params, trajectory.final).value])
+        reward, valid = model.scale_reward(trajectory.reward), trajectory.valid
+        error = returns.gae(values, reward, self.discount(trajectory), valid, self.q_lambda)
+        batch = Batch(trajectory.inputs, trajectory.action, values[:-1] + error, valid)
+        return self.deal(batch, shard), {"epsilon": self.epsilon(shard.clock)}
+
+    def loss(self, model: Model, params: Tree, batch: Batch) -> tuple[Array, Diagnostics]:
+        q = model(params, batch.inputs).logits
+        taken = (q * jax.nn.one_hot(batch.action, q.shape[-1])).sum(-1)
+        return 0.5 * (taken - batch.target) ** 2, {"q_value": taken}

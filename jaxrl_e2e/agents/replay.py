@@ -1,0 +1,58 @@
+"""A replay buffer on the device: a ring of whole rollouts.
+
+Each rollout is stored with the inputs that follow its last row, and a row that would cross
+a reset is not valid. So no sample joins two episodes, even across a restart of the envs. The write
+position is the update's number, which leaves nothing to count or to agree on.
+"""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jaxrl_e2e.types import Array, Inputs, Trajectory
+
+
+class Replay(NamedTuple):
+    """[rollouts * T, N, ...], and [rollouts * (T + 1), N, ...] for the inputs."""
+
+    inputs: Inputs
+    action: Array
+    reward: Array
+    terminated: Array
+    valid: Array
+
+
+def _rows(trajectory: Trajectory) -> Replay:
+    inputs = jax.tree.map(lambda *x: jnp.concatenate(x), trajectory.inputs, trajectory.final)
+    return Replay(
+        inputs, trajectory.action, trajectory.reward, trajectory.terminated, trajectory.valid
+    )
+
+
+def empty(blank: Trajectory, rollouts: int) -> Replay:
+    return jax.tree.map(lambda x: jnp.zeros((rollouts * len(x), *x.shape[1:]), x.dtype), _rows(blank))
+
+
+def add(replay: Replay, trajectory: Trajectory, update: Array) -> Replay:
+    place = update % (len(replay.valid) // len(trajectory.valid))
+    return jax.tree.map(
+        lambda ring, x: lax.dynamic_update_slice_in_dim(ring, x, place * len(x), 0),
+        replay,
+        _rows(trajectory),
+    )
+
+
+def sample(
+    replay: Replay, keys: Array, count: int, length: int, update: Array
+) -> tuple[Replay, Inputs]:
+    """`count` transitions of each slot, and the inputs that follow them: [count, N, ...]."""
+    filled = jnp.minimum(update + 1, len(replay.valid) // length) * length
+    row = jax.vmap(lambda key: jax.random.randint(key, (count,), 0, filled), out_axes=1)(keys)
+    slot, input_row = jnp.arange(len(keys)), row + row // length
+    taken = jax.tree.map(lambda x: x[row, slot], replay._replace(inputs=None))  # type: ignore[arg-type]
+    inputs, following = (
+        jax.tree.map(lambda x, at=at: x[at, slot], replay.inputs) for at in (input_row, input_row + 1)
+    )
+    return taken._replace(inputs=inputs), following

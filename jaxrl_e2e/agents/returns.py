@@ -1,0 +1,62 @@
+"""Return estimators. Arrays are [T, ...], and `values` has one more row, for what follows.
+
+A row that is not valid holds a final observation. It has no error and passes no trace, so a
+truncated step bootstraps from that row's value and nothing crosses between episodes.
+"""
+
+import jax.numpy as jnp
+from jax import lax
+
+from jaxrl_e2e.types import Array, Pool
+
+
+def gae(
+    values: Array, reward: Array, discount: Array, valid: Array, trace: Array | float
+) -> Array:
+    """Generalised advantage estimates (Schulman et al. 2016, equation 16).
+
+    Added to the values they are lambda-returns; with greedy action values, Peng's Q(lambda).
+    """
+    return _accumulate(reward + discount * values[1:] - values[:-1], discount * trace, valid)
+
+
+def vtrace(
+    values: Array,
+    reward: Array,
+    discount: Array,
+    valid: Array,
+    ratio: Array,
+    trace: Array | float = 1.0,
+    rho_clip: Array | float = 1.0,
+    c_clip: Array | float = 1.0,
+) -> tuple[Array, Array]:
+    """Value targets and policy-gradient advantages (Espeholt et al. 2018, section 4)."""
+    rho, c = jnp.minimum(ratio, rho_clip), trace * jnp.minimum(ratio, c_clip)
+    error = reward + discount * values[1:] - values[:-1]
+    correction = _accumulate(rho * error, discount * c, valid)
+    following = jnp.concatenate([correction[1:], jnp.zeros_like(correction[:1])])
+    advantage = rho * (error + discount * trace * following)
+    return values[:-1] + correction, jnp.where(valid, advantage, 0.0)
+
+
+def _accumulate(error: Array, decay: Array, valid: Array) -> Array:
+    def step(later: Array, row: tuple[Array, Array]) -> tuple[Array, Array]:
+        total = row[0] + row[1] * later
+        return total, total
+
+    rows = jnp.where(valid, error, 0.0), jnp.where(valid, decay, 0.0)
+    return lax.scan(step, jnp.zeros_like(error[0]), rows, reverse=True)[1]
+
+
+def mean_and_variance(x: Array, valid: Array, pool: Pool) -> tuple[Array, Array]:
+    """Of each of the K arrays in [K, T, N], over the member's valid rows on all devices."""
+    total, count = pool((jnp.where(valid, x, 0.0).sum((1, 2)), valid.sum(dtype=jnp.float32)))
+    count = jnp.maximum(count, 1.0)
+    mean = total / count
+    squares = jnp.where(valid, x - mean[:, None, None], 0.0) ** 2
+    return mean, pool(squares.sum((1, 2))) / count
+
+
+def explained_variance(variance: Array) -> dict[str, Array]:
+    """The diagnostic, from the variances of the value errors and of their targets."""
+    return {"explained_variance": 1 - variance[0] / jnp.maximum(variance[1], 1e-8)}

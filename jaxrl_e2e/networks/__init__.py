@@ -1,0 +1,1 @@
+"""Flax torsos, memory and action heads."""

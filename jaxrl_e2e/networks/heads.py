@@ -1,0 +1,98 @@
+"""From features to actions, for each kind of action space.
+
+Sampling takes its noise as an argument, so a whole rollout's noise is drawn before the scan, and
+zero noise gives the greedy action.
+"""
+
+import distrax
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxrl_e2e import spaces
+from jaxrl_e2e.types import Array
+
+ILLEGAL = -1e9  # A masked logit. Finite, because 0 * inf is NaN.
+
+
+def linear(x: Array, size: int, scale: float, name: str) -> Array:
+    return nn.Dense(size, kernel_init=nn.initializers.orthogonal(scale), name=name)(x)
+
+
+class DiscreteHead:
+    """Logits are [..., n] for one choice, and [..., choices, largest n] for several."""
+
+    def __init__(self, space: spaces.Discrete):
+        self.space, self.size = space, space.size
+        self._largest = int(space.n.max())
+        self._shape = (space.n.size, self._largest) if space.shape else (self._largest,)
+
+    def logits(self, module: nn.Module, features: Array, mask: Array | None) -> Array:
+        return self.arrange(linear(features, self.size, 0.01, "policy"), mask)
+
+    def arrange(self, flat: Array, mask: Array | None) -> Array:
+        """Mask [..., size] and give each choice a row."""
+        flat = flat if mask is None else jnp.where(mask, flat, ILLEGAL)
+        n = self.space.n.ravel()
+        if (n == self._largest).all():
+            return flat.reshape(*flat.shape[:-1], *self._shape)
+        column = np.arange(self._largest)
+        source = np.minimum((np.cumsum(n) - n)[:, None] + column, self.size - 1)
+        return jnp.where(column < n[:, None], flat[..., source], ILLEGAL)
+
+    def distribution(self, logits: Array) -> distrax.Distribution:
+        choices = distrax.Categorical(logits)
+        return distrax.Independent(choices, 1) if self.space.shape else choices
+
+    def noise(self, key: Array, length: int) -> Array:
+        return jax.random.gumbel(key, (length, *self._shape))
+
+    def sample(self, logits: Array, noise: Array) -> Array:
+        return jnp.argmax(logits + noise, -1)
+
+    def uniform(self, logits: Array, noise: Array) -> Array:
+        """Any legal action, all equally likely."""
+        return self.sample(jnp.where(logits > ILLEGAL, 0.0, ILLEGAL), noise)
+
+    def to_env(self, action: Array) -> Array:
+        action = action.reshape(*action.shape[:-1], *self.space.shape) if self.space.shape else action
+        return action + self.space.start.astype(np.int32)
+
+
+class BoxHead:
+    """Logits are [..., 2, size]: a mean and a log standard deviation. Bounds lie at -1 and 1."""
+
+    def __init__(self, space: spaces.Box):
+        self.space, self.size = space, space.size
+
+    def logits(self, module: nn.Module, features: Array, mask: Array | None) -> Array:
+        mean = linear(features, self.size, 0.01, "policy")
+        log_std = module.param("log_std", nn.initializers.zeros, (self.size,))
+        return jnp.stack([mean, jnp.broadcast_to(log_std, mean.shape)], -2)
+
+    def distribution(self, logits: Array) -> distrax.Distribution:
+        return distrax.Independent(distrax.Normal(logits[..., 0, :], jnp.exp(logits[..., 1, :])), 1)
+
+    def noise(self, key: Array, length: int) -> Array:
+        return jax.random.normal(key, (length, self.size))
+
+    def sample(self, logits: Array, noise: Array) -> Array:
+        return logits[..., 0, :] + jnp.exp(logits[..., 1, :]) * noise
+
+    def uniform(self, logits: Array, noise: Array) -> Array:
+        return jax.lax.erf(noise / 2**0.5)
+
+    def to_env(self, action: Array) -> Array:
+        space, largest = self.space, np.finfo(np.float32).max
+        low, high = np.where(space.bounded, space.low, -1), np.where(space.bounded, space.high, 1)
+        action = action.reshape(*action.shape[:-1], *space.shape)
+        action = np.float32((high + low) / 2) + np.float32((high - low) / 2) * action
+        return jnp.clip(action, *np.float32(np.clip([space.low, space.high], -largest, largest)))
+
+
+Head = DiscreteHead | BoxHead
+
+
+def head_for(space: spaces.Box | spaces.Discrete) -> Head:
+    return DiscreteHead(space) if isinstance(space, spaces.Discrete) else BoxHead(space)

@@ -1,0 +1,118 @@
+"""From an observation to features: an encoder per part, dense layers, then memory."""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+
+from jaxrl_e2e import spaces
+from jaxrl_e2e.networks.conv import HIDDEN_INIT, Conv
+from jaxrl_e2e.networks.memory import Memory
+from jaxrl_e2e.types import Array, Inputs
+
+ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
+    "tanh": nn.tanh,
+    "relu": nn.relu,
+    "elu": nn.elu,
+    "gelu": nn.gelu,
+    "swish": nn.swish,
+}
+HIDDEN_SIZES = {"mlp": (64, 64), "cnn": (128,), "nature": (512,), "resnet": (256,)}
+SMALLEST_IMAGE = {"cnn": 3, "nature": 36, "resnet": 3}
+_CONV_LAYERS = {"cnn": [(16, 3, 1)], "nature": [(32, 8, 4), (64, 4, 2), (64, 3, 1)]}
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Architecture:
+    """Everything that decides a torso."""
+
+    observation_space: spaces.Space
+    network: Any  # A name in HIDDEN_SIZES, or the user's Flax module.
+    hidden_sizes: tuple[int, ...]
+    activation: str
+    layer_norm: bool
+    memory: str
+    memory_size: int
+    dtype: Any
+    platform: str
+
+    @property
+    def memory_width(self) -> int:
+        return {"none": 0, "gru": 1, "lstm": 2}[self.memory] * self.memory_size
+
+
+def image_side(space: Any) -> int:
+    """The shorter side of an image, with its channels first, last or absent; 0 for other spaces."""
+    if not isinstance(space, spaces.Box) or len(space.shape) not in (2, 3):
+        return 0
+    shape = space.shape[1:] if _channels_first(space.shape) else space.shape[:2]
+    return min(shape)
+
+
+def _channels_first(shape: tuple[int, ...]) -> bool:
+    """The channels are the shorter of the outer axes, unless the first two form a square."""
+    return len(shape) == 3 and shape[0] < shape[2] and shape[0] != shape[1]
+
+
+def fitting_network(observation_space: spaces.Space) -> str:
+    """Convolutions if there is an image: three axes, or two of bytes."""
+    parts = spaces.leaves(observation_space)
+    side = max(image_side(p) if len(p.shape) == 3 or p.dtype == "uint8" else 0 for p in parts)
+    return "nature" if side >= SMALLEST_IMAGE["nature"] else "cnn" if side >= 5 else "mlp"
+
+
+class Torso(nn.Module):
+    """Maps prepared inputs, and optionally an action, to [T, N, features] and the next memory."""
+
+    architecture: Architecture
+
+    @nn.compact
+    def __call__(self, inputs: Inputs, action: Array | None = None) -> tuple[Array, Array | None]:
+        arch = self.architecture
+        lead = jax.tree.leaves(inputs.observation)[0].shape[:2]
+        rows = lead[0] * lead[1]
+        observation = jax.tree.map(lambda x: x.reshape(rows, *x.shape[2:]), inputs.observation)
+        if isinstance(arch.network, str):
+            pairs = zip(
+                spaces.leaves(arch.observation_space), jax.tree.leaves(observation), strict=True
+            )
+            parts = [self._encode(space, x) for space, x in pairs]
+        else:
+            parts = [arch.network(name="custom")(observation)]
+        parts += [] if action is None else [action]
+        x = jnp.concatenate([part.reshape(rows, -1).astype(arch.dtype) for part in parts], -1)
+        for size in arch.hidden_sizes:
+            x = self._activate(nn.Dense(size, dtype=arch.dtype, kernel_init=HIDDEN_INIT)(x))
+        x, memory = x.reshape(*lead, -1), None
+        if arch.memory != "none":
+            x, memory = Memory(arch.memory, arch.memory_size, arch.dtype)(x, inputs)
+        return x.astype(jnp.float32), memory
+
+    @nn.nowrap
+    def _activate(self, x: Array) -> Array:
+        arch = self.architecture
+        x = nn.LayerNorm(dtype=arch.dtype)(x) if arch.layer_norm else x
+        return ACTIVATIONS[arch.activation](x)
+
+    @nn.nowrap
+    def _encode(self, space: Any, x: Array) -> Array:
+        arch = self.architecture
+        if arch.network == "mlp" or image_side(space) < SMALLEST_IMAGE[arch.network]:
+            return x
+        x = jnp.moveaxis(x, 1, -1) if _channels_first(space.shape) else x
+        x = x if x.ndim == 4 else x[..., None]
+        conv = functools.partial(Conv, dtype=arch.dtype, platform=arch.platform)
+        if arch.network != "resnet":
+            for features, size, stride in _CONV_LAYERS[arch.network]:
+                x = self._activate(conv(features, size, stride)(x))
+            return x
+        for features in (16, 32, 32):  # Espeholt et al. 2018, figure 3.
+            x = nn.max_pool(conv(features, 3, same=True)(x), (3, 3), (2, 2), "SAME")
+            for _ in range(2):
+                inner = conv(features, 3, same=True)(self._activate(x))
+                x = x + conv(features, 3, same=True)(self._activate(inner))
+        return self._activate(x)

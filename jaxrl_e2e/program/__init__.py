@@ -1,0 +1,1 @@
+"""The compiled part: rollout, learning and statistics over a (member, data) mesh."""

@@ -1,0 +1,116 @@
+"""From a plan to a program on a mesh."""
+
+import concurrent.futures
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax.sharding import NamedSharding, PartitionSpec
+
+from jaxrl_e2e.envs.host import HostBridge
+from jaxrl_e2e.envs.python_env import PythonBridge
+from jaxrl_e2e.errors import UsageError, readable_bytes
+from jaxrl_e2e.program import mesh as meshes
+from jaxrl_e2e.program import shapes as rehearsal
+from jaxrl_e2e.program.sharded import ShardedProgram
+from jaxrl_e2e.program.tactics import tactics_for
+from jaxrl_e2e.program.update import Update
+from jaxrl_e2e.run import cluster, hardware
+from jaxrl_e2e.run.plan import Plan
+from jaxrl_e2e.types import Tree
+
+
+def nbytes(tree: Tree) -> int:
+    return sum(math.prod(x.shape) * x.dtype.itemsize for x in jax.tree.leaves(tree))
+
+
+def bridge_of(plan: Plan) -> HostBridge | None:
+    return plan.env.inner if isinstance(plan.env.inner, HostBridge) else None
+
+
+def single_update(plan: Plan, platform: str) -> Update:
+    """The update for a device that holds all envs of its members."""
+    env, agent = plan.env, plan.agent
+    samples = plan.batch_size * env.num_agents
+    if samples >= 2**31:
+        size = readable_bytes(samples * (4 + nbytes(env.example.observation) / len(env.example.reward)))
+        raise UsageError(
+            f"A rollout of {samples:,} samples would need over {size} of memory. "
+            "Lower --num_envs or --rollout_length."
+        )
+    model = agent.model(env.observation_space, env.action_space, platform)
+    shapes = rehearsal.rehearse(env, agent, model, list(plan.floats))
+    return Update(env, agent, model, shapes, tactics_for(model, shapes.weights))
+
+
+def program(plan: Plan, devices: Sequence[Any]) -> ShardedProgram:
+    update = single_update(plan, devices[0].platform)
+    shapes, bridge, envs = update.shapes, bridge_of(plan), plan.agent.num_envs
+    columns = shapes.minibatches.index.shape[1]
+    useful = min(columns, max(columns * shapes.sequence // update.tactics.split_samples, 1))
+    mesh = meshes.build(devices, plan.num_members, envs, plan.options.mesh, useful)
+    update = Update(plan.env, plan.agent, update.model, shapes, update.tactics, mesh.shape["data"])
+    if not plan.options.target:
+        _check_memory(plan, update, mesh)
+    if bridge is not None:
+        workers = plan.options.env_workers
+        workers = hardware.usable_cores() if workers is None else workers
+        bridge.workers = workers and max(workers // max(len(mesh.local_devices), 1), 1)
+        bridge.timeout, bridge.rollout_length = plan.options.env_timeout, shapes.trajectory.valid.shape[0]
+        if isinstance(bridge, PythonBridge) and bridge.workers:
+            bridge.check_portable()
+    return ShardedProgram(update, mesh)
+
+
+def _check_memory(plan: Plan, update: Update, mesh: Any) -> None:
+    """A lower bound from shapes alone, so that the answer comes before any compiling."""
+    shapes, members = update.shapes, plan.num_members
+    parts = {
+        "rollout": (nbytes(shapes.trajectory) * (2 + plan.agent.policy_lag), "--num_envs or --rollout_length"),
+        "replay buffer": (nbytes(shapes.replay), "--replay_size"),
+        "network with its optimiser": (nbytes(shapes.params) * 6 * mesh.shape["data"], "--hidden_sizes"),
+    }
+    needed = sum(size for size, _ in parts.values()) * members / mesh.size
+    available = hardware.memory_per_device(mesh.local_devices)
+    if needed > available:
+        name, (size, flags) = max(parts.items(), key=lambda part: part[1][0])
+        count = len(mesh.local_devices)
+        raise UsageError(
+            f"The {name} is too large for memory: it needs {readable_bytes(size * members)}"
+            + (f" for {members} members" if members > 1 else "")
+            + f", and this process's devices have {readable_bytes(available * count)}. Lower {flags}"
+            + (", or --num_seeds." if members > 1 else ".")
+        )
+
+
+def init_arguments(plan: Plan, update: int) -> tuple[Any, ...]:
+    members = plan.members()
+    hyper = {name: np.array([m["hyper"][name] for m in members], np.float32) for name in plan.floats}
+    seeds = np.array([member["seed"] for member in members], np.int32)
+    return np.arange(len(members), dtype=np.int32), seeds, hyper, np.int32(update)
+
+
+def chunk_arguments(plan: Plan, start: int, stop: int, clear: bool) -> tuple[Any, ...]:
+    return np.int32(start), np.int32(stop), np.float32(plan.schedule_updates), np.bool_(clear)
+
+
+def compile_both(plan: Plan, program: ShardedProgram) -> tuple[Any, Any]:
+    """The executables of `init` and `chunk`. The first compiles while the second is traced."""
+
+    def abstract(tree: Tree) -> Tree:
+        return jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), tree)
+
+    lowered = program.init.lower(*abstract(init_arguments(plan, 0)))
+    with concurrent.futures.ThreadPoolExecutor(1) as thread:
+        init = thread.submit(lowered.compile)
+        chunk = program.chunk.lower(abstract(lowered.out_info), *abstract(chunk_arguments(plan, 0, 0, False)))
+        compiled = chunk.compile()
+    return init.result(), compiled
+
+
+def first_state(plan: Plan, program: ShardedProgram, init: Any, update: int) -> Tree:
+    *per_member, number = init_arguments(plan, update)
+    sharding = NamedSharding(program.mesh, PartitionSpec("member"))
+    return jax.block_until_ready(init(*jax.tree.map(lambda x: cluster.put(x, sharding), per_member), number))

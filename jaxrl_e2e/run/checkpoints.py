@@ -1,0 +1,190 @@
+"""Checkpoints: named arrays through orbax, under a manifest of checksums.
+
+orbax restores a flipped bit in silence, and takes an empty folder for a checkpoint. So it writes
+to a staging folder, which gets its step's name only after every file has been hashed and synced.
+"""
+
+import hashlib
+import json
+import logging
+import os
+import shutil
+import threading
+import urllib.parse
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from jaxrl_e2e.errors import RunError
+from jaxrl_e2e.run import cluster, directory
+from jaxrl_e2e.types import Tree
+
+FOLDER, MANIFEST = "checkpoints", "manifest.json"
+NEWEST = "newest_checkpoint.json"  # Outside the folder, so that a lost checkpoint is noticed.
+
+
+class Checkpoint(NamedTuple):
+    path: Path
+    progress: dict[str, Any]
+    arrays: dict[str, list[Any]]  # The shape and dtype of each.
+
+    def read(self, targets: Mapping[str, Any]) -> dict[str, Any]:
+        """These arrays, each on its target's devices, or on the host where the target is None."""
+        import orbax.checkpoint as ocp
+
+        def how(target: Any) -> Any:
+            if target is None:
+                return ocp.RestoreArgs(restore_type=np.ndarray)
+            return ocp.ArrayRestoreArgs(sharding=target.sharding, global_shape=target.shape)
+
+        item = {name: jax.ShapeDtypeStruct(*self.arrays[name]) for name in targets}
+        ways = {name: how(target) for name, target in targets.items()}
+        arguments = ocp.args.PyTreeRestore(item, ways, partial_restore=True)
+        with ocp.PyTreeCheckpointer() as reader:
+            return reader.restore(self.path, arguments)
+
+    def on_host(self, prefixes: tuple[str, ...]) -> dict[str, np.ndarray]:
+        return self.read({name: None for name in self.arrays if name.startswith(prefixes)})
+
+
+def named(tree: Tree, prefix: str) -> dict[str, Any]:
+    """The leaves of a tree in order, by dotted path."""
+
+    def name(path: Any) -> str:
+        parts = (jax.tree_util.keystr((part,), simple=True) for part in path)
+        return ".".join([prefix, *(urllib.parse.quote(p, safe="").replace(".", "%2E") for p in parts)])
+
+    return {name(path): leaf for path, leaf in jax.tree.leaves_with_path(tree)}
+
+
+def steps_in(run_dir: Path) -> list[int]:
+    """Newest first."""
+    names = [path.name for path in (run_dir / FOLDER).glob("*")]
+    return sorted((int(name) for name in names if name.isdecimal()), reverse=True)
+
+
+def _hash(path: Path, sync: bool = False) -> str:
+    with open(path, "r+b" if sync else "rb") as file:
+        if sync:
+            os.fsync(file.fileno())
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def _seal(body: Any) -> str:
+    return hashlib.sha256(json.dumps(body, sort_keys=True).encode()).hexdigest()
+
+
+def verified(path: Path) -> Checkpoint:
+    """Raises ValueError with what is wrong."""
+    manifest = directory.read_json(path / MANIFEST)
+    if not isinstance(manifest, dict) or manifest.pop("sha256", None) != _seal(manifest):
+        raise ValueError("its manifest is missing or damaged" if path.exists() else "it is missing")
+    for name, digest in manifest["files"].items():
+        try:
+            if _hash(path / name) != digest:
+                raise ValueError(f"{name} does not match its checksum")
+        except OSError as error:
+            raise ValueError(f"{name} cannot be read") from error
+    return Checkpoint(path, manifest["progress"], manifest["arrays"])
+
+
+def newest_good(run_dir: Path, warn: Callable[[str], None]) -> Checkpoint | None:
+    """None only if the run has never saved."""
+    last = directory.read_json(run_dir / NEWEST)
+    steps = sorted({*steps_in(run_dir), *([last] if isinstance(last, int) else [])}, reverse=True)
+    faults = []
+    for step in steps:
+        try:
+            checkpoint = verified(run_dir / FOLDER / str(step))
+        except ValueError as error:
+            faults.append(f"checkpoint {step} is damaged: {error}")
+        else:
+            for fault in faults:
+                warn(f"In {run_dir}, {fault}. Falling back to checkpoint {step}.")
+            return checkpoint
+    if faults:
+        raise RunError(
+            f"{run_dir} has no good checkpoint ({'; '.join(faults)}). Restore one from a copy, or "
+            "start anew in another --run_dir."
+        )
+    return None
+
+
+def set_aside_after(run_dir: Path, step: int) -> None:
+    """Damaged checkpoints are kept, but must not count as the newest."""
+    for later in steps_in(run_dir):
+        if later > step:
+            kept = run_dir / "damaged" / str(later)
+            shutil.rmtree(kept, ignore_errors=True)
+            kept.parent.mkdir(exist_ok=True)
+            os.replace(run_dir / FOLDER / str(later), kept)
+    if directory.read_json(run_dir / NEWEST) != step:
+        directory.write_json(run_dir / NEWEST, step)
+
+
+class Saver:
+    """Writes one checkpoint at a time, in the background. Every process must call it alike."""
+
+    def __init__(self, run_dir: Path, keep: int, warn: Callable[[str], None]):
+        self._run_dir, self._keep, self._warn = run_dir, keep, warn
+        self._staging = run_dir / ".saving"
+        self._thread: threading.Thread | None = None
+        self.failure: str | None = None  # Of the latest save.
+        logging.getLogger("absl").setLevel(logging.CRITICAL)  # orbax's own account of each save.
+
+    def save(self, step: int, arrays: dict[str, Any], progress: dict[str, Any], first: Callable[[], None]) -> None:
+        """Returns once the arrays are off the devices. `first` makes the logs durable."""
+        import orbax.checkpoint as ocp
+
+        self.wait()
+        self.failure = cluster.by_leader(lambda: self._attempt(step, self._clear, first))
+        if self.failure:
+            return
+        listing = {name: [list(x.shape), x.dtype.name] for name, x in arrays.items()}
+        writer = ocp.AsyncCheckpointer(ocp.PyTreeCheckpointHandler())
+        path = self._staging / str(step)
+        self.failure = self._attempt(step, lambda: writer.save(path, ocp.args.PyTreeSave(arrays)))
+
+        def finish() -> None:
+            commit = [lambda: self._commit(path, progress, listing)] if cluster.leads() else []
+            self.failure = self.failure or self._attempt(step, writer.close, *commit)
+            if cluster.leads():
+                shutil.rmtree(self._staging, ignore_errors=True)
+
+        self._thread = threading.Thread(target=finish)
+        self._thread.start()
+
+    def wait(self) -> None:
+        if self._thread is not None:
+            self._thread.join()
+
+    def _attempt(self, step: int, *tasks: Callable[[], Any]) -> str | None:
+        try:
+            for task in tasks:
+                task()
+        except Exception as error:  # orbax and tensorstore raise many kinds.
+            cause = str(error).strip().partition("\n")[0].partition(" [")[0][:300]
+            failure = f"Checkpoint {step} could not be saved: {cause}. Earlier ones are intact."
+            self._warn(failure)
+            return failure
+        return None
+
+    def _clear(self) -> None:
+        shutil.rmtree(self._staging, ignore_errors=True)
+        self._staging.mkdir()
+
+    def _commit(self, path: Path, progress: dict[str, Any], listing: dict[str, Any]) -> None:
+        files = {f.relative_to(path).as_posix(): _hash(f, sync=True) for f in path.rglob("*") if f.is_file()}
+        body = directory.plain({"progress": progress, "arrays": listing, "files": files})
+        directory.write_json(path / MANIFEST, body | {"sha256": _seal(body)})
+        folder = self._run_dir / FOLDER
+        folder.mkdir(exist_ok=True)
+        if (folder / path.name).exists():
+            os.replace(folder / path.name, self._staging / "replaced")
+        os.replace(path, folder / path.name)
+        directory.write_json(self._run_dir / NEWEST, int(path.name))
+        for old in steps_in(self._run_dir)[self._keep :]:  # A rename, so that none is left half gone.
+            os.replace(folder / str(old), self._staging / f"old_{old}")

@@ -1,0 +1,168 @@
+"""Several processes: finding each other, and agreeing. With one process all of it is trivial."""
+
+import json
+import re
+import socket
+import time
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import jax
+import numpy as np
+from jax._src import xla_bridge
+from jax.experimental import multihost_utils
+
+from jaxrl_e2e.errors import RunError, UsageError
+from jaxrl_e2e.run.options import Placement
+
+HEARTBEAT_SECONDS = 15  # After this long in silence, a process counts as dead.
+
+
+def backend_started() -> bool:
+    return xla_bridge.backends_are_initialized()
+
+
+def leads() -> bool:
+    """Whether this process writes the run's files."""
+    return jax.process_index() == 0
+
+
+def slurm_gpus(environment: Mapping[str, str]) -> tuple[int, ...] | None:
+    """This task's GPUs, numbered among those that it can see. JAX's default is one per task."""
+    visible = [name for name in environment.get("CUDA_VISIBLE_DEVICES", "").split(",") if name]
+    if "SLURM_JOB_ID" not in environment or not visible:
+        return None
+    counts = []  # From a list such as "2(x3),1".
+    for tasks, repeat in re.findall(r"(\d+)(?:\(x(\d+)\))?", environment.get("SLURM_STEP_TASKS_PER_NODE", "1")):
+        counts += [int(tasks)] * int(repeat or 1)
+    tasks = counts[min(int(environment.get("SLURM_NODEID", 0)), len(counts) - 1)]
+    bound = "SLURM_GPUS_PER_TASK" in environment or "gpu" in environment.get("SLURM_TRES_PER_TASK", "")
+    if bound or len(visible) < max(int(environment.get("SLURM_GPUS_ON_NODE", 0)), tasks):
+        tasks = 1
+    share = len(visible) // tasks  # Tasks that all see the node's GPUs divide them.
+    first = int(environment.get("SLURM_LOCALID", 0)) % tasks * share
+    return tuple(range(first, first + share))
+
+
+def _asked(placement: Placement) -> bool:
+    named = placement.coordinator, placement.num_processes, placement.process_id
+    if any(x is not None for x in named) and any(x is None for x in named):
+        raise UsageError("Give --coordinator, --num_processes and --process_id together.")
+    return placement.distributed or placement.coordinator is not None
+
+
+def join(placement: Placement, gpus: tuple[int, ...] | None) -> None:
+    if not _asked(placement) or jax.distributed.is_initialized():
+        return
+    arguments: dict[str, Any] = {}
+    if placement.coordinator is not None:
+        host, _, port = placement.coordinator.rpartition(":")
+        assert placement.process_id is not None and placement.num_processes is not None
+        if not host or not port.isdigit() or not 0 < int(port) < 65536:
+            raise UsageError(f"--coordinator={placement.coordinator}: write it as HOST:PORT.")
+        if placement.process_id >= placement.num_processes:
+            raise UsageError(f"--process_id counts from 0 to {placement.num_processes - 1}.")
+        if placement.process_id:
+            _await(host.strip("[]"), int(port), placement.connect_timeout)
+        on_loopback = host in ("localhost", "[::1]") or host.startswith("127.")
+        arguments = dict(
+            coordinator_address=placement.coordinator,
+            num_processes=placement.num_processes,
+            process_id=placement.process_id,
+            cluster_detection_method="deactivate",  # It might query a cloud's metadata server.
+            coordinator_bind_address=placement.coordinator if on_loopback else None,
+        )
+    jax.config.update("jax_enable_preemption_service", False)  # It would take over SIGTERM.
+    try:
+        jax.distributed.initialize(
+            local_device_ids=gpus,
+            initialization_timeout=placement.connect_timeout,
+            heartbeat_timeout_seconds=HEARTBEAT_SECONDS,
+            **arguments,
+        )
+    except ValueError as error:
+        raise UsageError(
+            "--distributed found no SLURM job or TPU pod. Give --coordinator, --num_processes "
+            f"and --process_id instead ({error})"
+        ) from error
+    except RuntimeError as error:
+        raise RunError(f"The processes did not all connect: {error}") from error
+
+
+def _await(host: str, port: int, seconds: float) -> None:
+    """JAX would abort the process with a C++ stack trace."""
+    deadline = time.monotonic() + seconds
+    while True:
+        try:
+            return socket.create_connection((host, port), timeout=min(seconds, 5)).close()
+        except OSError as error:
+            if time.monotonic() > deadline:
+                raise RunError(
+                    f"The coordinator at {host}:{port} did not answer within --connect_timeout="
+                    f"{seconds} seconds ({error}). Check that process 0 runs there, and the port."
+                ) from error
+            time.sleep(0.25)
+
+
+def check_joined(placement: Placement) -> None:
+    if _asked(placement) and not jax.distributed.is_initialized():
+        raise UsageError("JAX had already started, so this process cannot join others. Train first.")
+
+
+def gather_numbers(numbers: list[float]) -> np.ndarray:
+    """[processes, len(numbers)]"""
+    if jax.process_count() == 1:
+        return np.array([numbers], np.float32)
+    return np.asarray(multihost_utils.process_allgather(np.array(numbers, np.float32)))
+
+
+def gather(value: Any) -> list[Any]:
+    """Every process's JSON value."""
+    if jax.process_count() == 1:
+        return [value]
+    text = json.dumps(value).encode()
+    width = 4096 * (1 + int(gather_numbers([len(text)]).max()) // 4096)
+    rows = multihost_utils.process_allgather(np.frombuffer(text.ljust(width), np.uint8))
+    return [json.loads(bytes(row)) for row in rows]
+
+
+def together(task: Callable[[], Any]) -> list[Any]:
+    """Every process's result. If the task is refused in one, it is refused in all."""
+    if jax.process_count() == 1:
+        return [task()]
+    try:
+        outcome = ["done", task()]
+    except (UsageError, RunError) as error:
+        outcome = [type(error).__name__, str(error)]
+    outcomes = gather(outcome)
+    for kind, message in outcomes:
+        if kind != "done":
+            raise (UsageError if kind == "UsageError" else RunError)(message)
+    return [result for _, result in outcomes]
+
+
+def by_leader(task: Callable[[], Any]) -> Any:
+    return together(task if leads() else lambda: None)[0]
+
+
+def require_same(values: Mapping[str, Any]) -> None:
+    first, *others = gather(dict(values))
+    for number, other in enumerate(others, 1):
+        for name in sorted(first.keys() | other.keys()):
+            if first.get(name) != other.get(name):
+                raise UsageError(
+                    f"The processes differ in {name}: process 0 has {first.get(name)}, and process "
+                    f"{number} has {other.get(name)}. Start all with the same flags and versions."
+                )
+
+
+def fetch(tree: Any) -> Any:
+    """Whole arrays on the host, wherever their shards are."""
+    if jax.process_count() == 1:
+        return jax.device_get(tree)
+    return multihost_utils.process_allgather(tree, tiled=True)
+
+
+def put(value: np.ndarray, sharding: Any) -> jax.Array:
+    """A value that every process knows, on its devices."""
+    return jax.make_array_from_callback(value.shape, sharding, lambda index: value[index])

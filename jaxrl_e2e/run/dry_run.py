@@ -1,0 +1,2 @@
+def report(plan, devices, console):
+    raise NotImplementedError

@@ -1,0 +1,115 @@
+"""Metric rows: made from the program's sums, and written to metrics.jsonl and TensorBoard."""
+
+import json
+import math
+import os
+import shutil
+import struct
+import time
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from tensorboardX.proto import event_pb2
+from tensorboardX.record_writer import masked_crc32c
+
+from jaxrl_e2e.run import directory
+
+Row = dict[str, Any]
+BOARD_MEMBERS = 64  # TensorBoard cannot draw more curves than this legibly.
+_UNLISTED = ("no_legal_action",)
+
+
+def rounded(x: float) -> float | None:
+    """As many digits as a float32 has, and never NaN."""
+    return float(f"{x:.7g}") if math.isfinite(x) else None
+
+
+def rows_from(sums: np.ndarray, names: list[str], num_agents: int, common: Row) -> list[Row]:
+    """`sums` is [members, metrics, 2]: a sum and its weight."""
+    with np.errstate(all="ignore"):
+        means = (sums[..., 0] / sums[..., 1]).tolist()
+    episodes = np.rint(sums[:, names.index("episode_return"), 1] / num_agents).astype(int).tolist()
+    return [
+        {"member": member, **common, "episodes": episodes[member]}
+        | {name: rounded(x) for name, x in zip(names, values, strict=True) if name not in _UNLISTED}
+        for member, values in enumerate(means)
+    ]
+
+
+def read_rows(run_dir: Path) -> Iterator[Row]:
+    """The whole rows. A line that a crash cut off, or that is being written, is left out."""
+    if (run_dir / directory.METRICS).exists():
+        with open(run_dir / directory.METRICS, "rb") as file:
+            for line in file:
+                try:
+                    row = json.loads(line)
+                except ValueError:
+                    continue
+                if isinstance(row, dict) and {"member", "step"} <= row.keys():
+                    yield row
+
+
+class Logs:
+    """Rows that cannot be written wait in memory, so a disk that is full for a while loses none."""
+
+    def __init__(self, run_dir: Path, step: int, warn: Callable[[str], None]):
+        """Drops the rows after `step`: the run is about to make them again."""
+        self._path, self._board, self._warn = run_dir / directory.METRICS, run_dir / "tensorboard", warn
+        self._events = f"events.out.tfevents.{int(time.time())}.jaxrl_e2e"
+        self._waiting, self._failing = b"", False
+        with directory.replacing(self._path) as partial, open(partial, "wb") as file:
+            file.writelines(_line(row) for row in read_rows(run_dir) if row["step"] <= step)
+        self._size = self._path.stat().st_size
+        shutil.rmtree(self._board, ignore_errors=True)
+        self._board.mkdir(exist_ok=True)
+        self._draw(read_rows(run_dir))
+
+    def write(self, rows: list[Row]) -> None:
+        self._waiting += b"".join(map(_line, rows))
+        try:
+            self.flush(sync=False)
+            self._draw(rows)
+            self._failing = False
+        except OSError as error:
+            if not self._failing:
+                self._warn(f"The logs cannot be written: {error.strerror}. Training goes on.")
+            self._failing = True
+
+    def flush(self, sync: bool = True) -> None:
+        with open(self._path, "r+b", buffering=0) as file:
+            file.seek(self._size)  # Over any half of a line from a failed write.
+            while self._waiting and file.tell() < self._size + len(self._waiting):
+                file.write(self._waiting[file.tell() - self._size :])
+            self._size, self._waiting = file.tell(), b""
+            if sync:
+                os.fsync(file.fileno())
+
+    def _draw(self, rows: Iterable[Row]) -> None:
+        """tensorboardX's own writer would keep a thread and a file open for each member."""
+        records: dict[int, list[bytes]] = {}
+        for row in rows:
+            if row["member"] < BOARD_MEMBERS:
+                event = event_pb2.Event(wall_time=time.time(), step=row["step"])
+                for name, value in row.items():
+                    if value is not None and name not in ("member", "step"):
+                        event.summary.value.add(tag=name, simple_value=value)
+                records.setdefault(row["member"], []).append(_record(event))
+        for member, own in records.items():
+            folder = self._board / f"member_{member}"
+            folder.mkdir(parents=True, exist_ok=True)
+            with open(folder / self._events, "ab") as file:
+                if file.tell() == 0:
+                    file.write(_record(event_pb2.Event(wall_time=time.time(), file_version="brain.Event:2")))
+                file.writelines(own)
+
+
+def _line(row: Row) -> bytes:
+    return json.dumps(row, allow_nan=False).encode() + b"\n"
+
+
+def _record(event: Any) -> bytes:
+    data = event.SerializeToString()
+    size = struct.pack("<Q", len(data))
+    return b"".join(part + struct.pack("<I", masked_crc32c(part)) for part in (size, data))

@@ -1,0 +1,234 @@
+"""The host loop: run a chunk, write logs, perhaps save, perhaps stop."""
+
+import concurrent.futures
+import dataclasses
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxrl_e2e import spaces
+from jaxrl_e2e.errors import RunError
+from jaxrl_e2e.program.state import CAUSES, State
+from jaxrl_e2e.run import build, cluster, directory, logs, snapshot, summary
+from jaxrl_e2e.run.checkpoints import Saver
+from jaxrl_e2e.run.console import Console, warn
+from jaxrl_e2e.run.logs import Logs, Row
+from jaxrl_e2e.run.plan import Plan
+from jaxrl_e2e.run.stopping import Stopper
+
+Callback = Callable[[list[Row]], Any]
+CHUNK_SECONDS = 1.0
+GRACE_SECONDS = 1.5  # How long a stop waits for a host env's rollout before discarding it.
+
+
+@dataclasses.dataclass
+class Progress:
+    """The host's share of a run's state. Python's integers count steps without overflow."""
+
+    metrics: list[str]
+    update: int = 0
+    logged: int = 0  # The update of the latest log point.
+    seconds: float = 0.0
+    compile_seconds: float = 0.0
+
+
+class Loop:
+    def __init__(
+        self, plan: Plan, chunk: Any, state: State, progress: Progress, folder: Path, console: Console
+    ):
+        self.plan, self.state, self.progress = plan, state, progress
+        self._chunk, self._folder, self._console = chunk, folder, console
+        self._bridge = build.bridge_of(plan)
+        self._saver = Saver(folder, plan.options.keep_checkpoints, warn)
+        self._logs = Logs(folder, self.step, warn) if cluster.leads() else None
+        self._saved = progress.update if progress.update else None
+        self._span = progress.seconds, self.step  # Where the next row's timings start.
+        self._fetch()
+        self._reported = self._cause > 0
+
+    @property
+    def step(self) -> int:
+        return self.progress.update * self.plan.batch_size
+
+    def run(self, stopper: Stopper, callback: Callback | None) -> dict[str, Any]:
+        """Train until the end or a stop, then save. Returns the summary, or raises after it."""
+        reason, error = None, None
+        try:
+            with concurrent.futures.ThreadPoolExecutor(1) as self._thread:
+                reason = self._train(stopper, callback)
+        except _Orderly as stop:
+            error = stop.args[0]
+        finally:
+            self._console.close()
+        if self._saved != self.progress.update or self._failed_save():
+            self._save()
+        if failure := self._failed_save():
+            error = error or RunError(f"{failure} Free some space, then run the same command again.")
+        finished = self.progress.update >= self.plan.updates
+        status = "failed" if error else "finished" if finished else "stopped"
+        result = self._summary(status, str(error) if error else None if finished else reason)
+        if error:
+            raise error
+        return result
+
+    def _train(self, stopper: Stopper, callback: Callback | None) -> str | None:
+        plan, progress = self.plan, self.progress
+        length, wish, save = 1, None, False
+        last_save = mark = began = time.monotonic()
+        first = self.step
+        if self._bridge:
+            self._bridge.take_seconds()
+        while progress.update < plan.updates:
+            reason, fault = wish or stopper.reason, self._bridge and self._bridge.fault
+            due = time.monotonic() - last_save >= plan.options.checkpoint_secs
+            stop, save, faulty, length = cluster.gather_numbers([bool(reason), due, bool(fault), length]).max(0)
+            if faulty:
+                raise _Orderly(RunError(next(filter(None, cluster.gather(fault)))))
+            self._check_members()
+            if stop:
+                return reason or "another process's stop"
+            if save and progress.update not in (0, self._saved):
+                self._save()
+                last_save = time.monotonic()
+
+            point = self._next_log_point()
+            start, end = progress.update, min(progress.update + int(length), point)
+            started = time.monotonic()
+            whole = self._advance(start, end, stopper)
+            self._fetch()
+            now = time.monotonic()
+            progress.seconds, mark = progress.seconds + now - mark, now
+            if not whole:
+                progress.logged = min(progress.logged, start - 1)  # The sums have been cleared.
+                continue
+            progress.update = end
+            if self._bridge is None:  # A host's fault must not cost the updates before it.
+                length = min(max(CHUNK_SECONDS * (end - start) / (now - started), 1), 2**20)
+            if end == point:
+                wish = self._log(callback)
+            rate = (self.step - first) / (now - began)
+            total = plan.updates * plan.batch_size
+            self._console.progress(self.step, total, rate, plan.num_members, plan.env.frames_per_step)
+        self._check_members()
+        return None
+
+    def _next_log_point(self) -> int:
+        every = self.plan.options.log_every or 1
+        step = (self.step // every + 1) * every
+        return min(-(-step // self.plan.batch_size), self.plan.updates)
+
+    def _advance(self, start: int, end: int, stopper: Stopper) -> bool:
+        """Run a chunk. False if a host env cut it short, so that it does not count."""
+        arguments = build.chunk_arguments(self.plan, start, end, self.progress.logged == start)
+        if self._bridge is None:
+            self.state = self._chunk(self.state, *arguments)
+            return True
+        # On another thread, so that this one sees signals while a simulator is slow.
+        job = self._thread.submit(lambda: jax.block_until_ready(self._chunk(self.state, *arguments)))
+        waited = 0.0
+        try:
+            while not concurrent.futures.wait([job], 0.1).done:
+                waited += 0.1 * bool(stopper.reason or self._bridge.fault)
+                if waited > GRACE_SECONDS:
+                    self._bridge.interrupt()
+        except KeyboardInterrupt:
+            self._bridge.interrupt()
+            raise
+        self.state = job.result()
+        return not cluster.gather_numbers([self._bridge.halted]).any()
+
+    def _fetch(self) -> None:
+        members = self.state.members
+        sums, self._cause, self._diverged_at = cluster.fetch((members.sums, members.cause, members.diverged_at))
+        with np.errstate(invalid="ignore"):
+            self._sums = sums.high.astype(np.float64) + sums.low
+
+    def _check_members(self) -> None:
+        for member in np.flatnonzero((self._cause > 0) & ~self._reported) if cluster.leads() else ():
+            warn(
+                f"Member {member} diverged at step {int(self._diverged_at[member]) * self.plan.batch_size:,}: "
+                f"{_EXPLANATIONS[CAUSES[self._cause[member]]]}. It keeps its last good weights."
+            )
+        self._reported = self._cause > 0
+        if self._reported.all():
+            causes = " or ".join(sorted({_EXPLANATIONS[CAUSES[cause]] for cause in self._cause}))
+            raise _Orderly(RunError(f"Every member has diverged: {causes}."))
+        if self._sums[:, self.progress.metrics.index("no_legal_action"), 0].any():
+            raise _Orderly(RunError(f"The env {self.plan.flags['env']} failed. {spaces.NO_LEGAL_ACTION}"))
+
+    def _log(self, callback: Callback | None) -> str | None:
+        plan, progress = self.plan, self.progress
+        common = {"step": self.step, "seconds": round(progress.seconds, 3)}
+        if self._bridge is not None:
+            rate = (self.step - self._span[1]) * plan.num_members / (progress.seconds - self._span[0])
+            common |= {f"{part}_seconds": round(s, 4) for part, s in self._bridge.take_seconds().items()}
+            common["steps_per_second"] = round(rate, 1)
+            common["frames_per_second"] = round(rate * plan.env.frames_per_step, 1)
+        rows = logs.rows_from(self._sums, progress.metrics, plan.env.num_agents, common)
+        progress.logged, self._span = progress.update, (progress.seconds, self.step)
+        if self._logs is not None:
+            self._logs.write(rows)
+        self._console.note_rows(rows)
+        try:
+            return "the callback" if callback is not None and callback(rows) else None
+        except Exception as error:
+            if jax.process_count() > 1:  # The others would not join the save.
+                raise
+            raise _Orderly(error) from error
+
+    def _save(self) -> None:
+        arrays = snapshot.arrays_of(self.state, hosted=self._bridge is not None)
+        flush = self._logs.flush if self._logs is not None else lambda: None
+        self._saver.save(self.step, arrays, dataclasses.asdict(self.progress), flush)
+        self._saved = self.progress.update
+
+    def _failed_save(self) -> str | None:
+        self._saver.wait()
+        return next(filter(None, cluster.gather(self._saver.failure)), None)
+
+    def _summary(self, status: str, reason: str | None) -> dict[str, Any]:
+        plan, progress = self.plan, self.progress
+        params = cluster.fetch(self.state.members.learner.params)
+        unlogged = logs.rows_from(self._sums, progress.metrics, plan.env.num_agents, {})
+
+        def write() -> dict[str, Any]:
+            scores = summary.scores(logs.read_rows(self._folder), plan.num_members, self.step)
+            members = plan.members()
+            for i, (member, score) in enumerate(zip(members, scores, strict=True)):
+                score["episodes"] += unlogged[i]["episodes"] * (progress.logged != progress.update)
+                member |= {"status": "diverged" if self._cause[i] else "ok", **score}
+                member["params_sha256"] = snapshot.params_sha256(params, i)
+                if self._cause[i]:
+                    member["diverged_step"] = int(self._diverged_at[i]) * plan.batch_size
+                    member["cause"] = CAUSES[self._cause[i]]
+            rate = self.step * plan.num_members / progress.seconds if progress.seconds else 0.0
+            result = {"format": directory.FORMAT, "status": status, "steps": self.step}
+            result |= {"reason": reason} if reason else {}
+            result |= {"steps_per_second": round(rate, 1), "frames_per_second": round(rate * plan.env.frames_per_step, 1)}
+            result |= {"seconds": round(progress.seconds, 3), "compile_seconds": round(progress.compile_seconds, 3)}
+            result["members"] = members
+            try:
+                directory.write_json(self._folder / directory.SUMMARY, result)
+            except OSError as error:
+                failure = f"{directory.SUMMARY} could not be written: {error.strerror}."
+                if status != "failed":
+                    raise RunError(f"{failure} Run the same command again.") from error
+                warn(failure)
+            return result
+
+        return cluster.by_leader(write)
+
+
+_EXPLANATIONS: dict[str | None, str] = {
+    "observation": "an observation was not finite",
+    "reward": "a reward was not finite",
+    "gradient": "a gradient was not finite (try a lower --learning_rate, or the normalisers)",
+}
+
+
+class _Orderly(Exception):
+    """Carries an error after which the state is still good, and so is saved."""

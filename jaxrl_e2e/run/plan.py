@@ -1,0 +1,244 @@
+"""From what a user gave to a checked plan. Given values outrank a stored run's, or a preset's."""
+
+import dataclasses
+import importlib.metadata
+import itertools
+import json
+import math
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import jaxrl_e2e
+from jaxrl_e2e import settings, spaces, usercode
+from jaxrl_e2e.agents import catalog
+from jaxrl_e2e.agents.base import Agent
+from jaxrl_e2e.envs import lookup
+from jaxrl_e2e.envs.standard import Standard
+from jaxrl_e2e.errors import UsageError
+from jaxrl_e2e.run import directory, presets
+from jaxrl_e2e.run.options import OPERATING, PLACEMENT, Options
+
+_EITHER = {"rollout_length": "batch_size", "num_minibatches": "minibatch_size"}
+_EITHER |= {second: first for first, second in _EITHER.items()}
+_CODE = ("env", "agent", "network")  # Flags that may name the user's own code.
+_FACTS = ("format", "versions", "hardware", "spaces", "sources", "base_agent", "own_network")
+MOST_MEMBERS = 2**20
+
+
+@dataclasses.dataclass(frozen=True)
+class Plan:
+    options: Options
+    agent: Agent  # A swept field holds a tuple.
+    env: Standard
+    flags: dict[str, Any]  # Every resolved flag, as JSON.
+    stored: dict[str, Any] | None  # The config of the run that is being resumed.
+
+    @property
+    def batch_size(self) -> int:
+        assert self.agent.batch_size is not None
+        return self.agent.batch_size
+
+    @property
+    def updates(self) -> int:
+        return -(-self.options.total_steps // self.batch_size)
+
+    @property
+    def schedule_updates(self) -> int:
+        return -(-(self.agent.schedule_steps or self.options.total_steps) // self.batch_size)
+
+    @property
+    def floats(self) -> dict[str, tuple[float, ...]]:
+        """The values of each traced hyperparameter."""
+        described = settings.describe(type(self.agent))
+        values = {name: getattr(self.agent, name) for name in described if described[name].sweepable}
+        return {n: v if isinstance(v, tuple) else (v,) for n, v in values.items() if v is not None}
+
+    @property
+    def num_members(self) -> int:
+        return math.prod(map(len, self.floats.values())) * self.options.num_seeds
+
+    def members(self) -> list[dict[str, Any]]:
+        """Every combination of the swept values, times the seeds, which vary fastest."""
+        floats, first = self.floats, self.options.seed
+        product = itertools.product(*floats.values(), range(first, first + self.options.num_seeds))
+        return [
+            {"member": number, "seed": seed, "hyper": dict(zip(floats, values, strict=True))}
+            for number, (*values, seed) in enumerate(product)
+        ]
+
+    def facts(self) -> dict[str, Any]:
+        """What a run's config holds beside its flags."""
+        cls, base = type(self.agent), catalog.AGENTS[self.agent.name]
+        packages = "jax", "jaxlib", "flax", "optax", "distrax", "gymnax", "orbax-checkpoint", "numpy"
+        source = self.flags["env"].partition("/")[0]
+        packages += (source,) if source in ("envpool", "gymnasium", "jumanji", "navix") else ()  # type: ignore[assignment]
+        return {
+            "format": directory.FORMAT,
+            "versions": {"jaxrl-e2e": jaxrl_e2e.__version__}
+            | {name: importlib.metadata.version(name) for name in packages},
+            "spaces": {
+                "observation": spaces.to_json(self.env.observation_space),
+                "action": spaces.to_json(self.env.action_space),
+                "num_agents": self.env.num_agents,
+                "masked": self.env.example.action_mask is not None,
+            },
+            "sources": _fingerprints(self.flags),
+            "base_agent": base.name,
+            "own_network": any(getattr(cls, m) is not getattr(base, m) for m in ("build_network", "act", "noise")),
+        }
+
+
+def find_agent(given: Mapping[str, Any], stored: Mapping[str, Any] | None) -> tuple[Any, type[Agent], dict[str, Any]]:
+    """The agent as it was named, its class, and the values that it brings."""
+    named = given.get("agent") or (stored or presets.load(given.get("preset") or presets.NONE)).get("agent", "ppo")
+    cls, values = catalog.find(named)
+    for name in settings.describe(cls).keys() & {*settings.describe(Options), *_FACTS, "given"}:
+        raise UsageError(f"The field {cls.__name__}.{name} has the name of another flag. Rename it.")
+    return named, cls, values
+
+
+def resolve(given: Mapping[str, Any], stored: dict[str, Any] | None = None) -> Plan:
+    """JAX's devices must be set up first: users' files and gymnax start the backend."""
+    named, cls, brought = find_agent(given, stored)
+    known = [*settings.describe(Options), *settings.describe(cls)]
+    for name in given.keys() - set(known):
+        raise catalog.not_a_flag(name, cls, known)
+    if stored and isinstance(named, str):  # An edited default does not change a run under way.
+        brought = {}
+    given = _layered(settings.read_all(cls, brought), settings.read_all(Options, given) | settings.read_all(cls, given))
+    given = {name: value for name, value in given.items() if value is not None}
+    given["agent"] = catalog.name_of(named, cls)
+    if "init_from" in given:
+        given["init_from"] = tuple(str(Path(path).expanduser().absolute()) for path in given["init_from"])
+    env = None
+    if stored:
+        values = _resumed(given, stored, cls)
+    else:
+        values, env = _fresh(given, cls)
+    options = Options(**{k: v for k, v in values.items() if k in settings.describe(Options)})
+    env = env or _make_env(values)
+    agent = cls(**{k: v for k, v in values.items() if k in settings.describe(cls)})
+    if lookup.is_live(options.env):
+        options, agent = _for_live_env(options, agent, given)
+    agent = _fitted(agent, env, given).resolve(env)
+    options = dataclasses.replace(
+        options,
+        env_kwargs=options.env_kwargs or {},
+        log_every=options.log_every or -(-options.total_steps // 100),
+    )
+    flags = settings.values_of(options) | settings.values_of(agent) | {"env": lookup.full_name(options.env)}
+    flags = directory.plain(flags | {"network": usercode.name_of(agent.network)})
+    plan = Plan(options, agent, env, flags, stored)
+    _check_limits(plan)
+    return plan
+
+
+def _layered(below: Mapping[str, Any], above: Mapping[str, Any]) -> dict[str, Any]:
+    displaced = {_EITHER.get(name) for name in above}
+    values = {name: value for name, value in below.items() if name not in displaced} | dict(above)
+    if below.get("env_kwargs") and "env_kwargs" in above:
+        values["env_kwargs"] = below["env_kwargs"] | (above["env_kwargs"] or {})
+    return values
+
+
+def _make_env(values: Mapping[str, Any]) -> Standard:
+    kwargs, keys = values.get("env_kwargs") or {}, tuple(dict.fromkeys(values.get("log_info", ())))
+    return lookup.make(values["env"], kwargs, keys, values.get("agent_index", False))
+
+
+def _fresh(given: dict[str, Any], cls: type[Agent]) -> tuple[dict[str, Any], Standard | None]:
+    env, name = None, given.get("preset")
+    if name is None:
+        _require_env(given)
+        family = lookup.family(lookup.full_name(given["env"]))
+        if family is None:
+            family = presets.family_of(env := _make_env(given))
+        name = presets.default(cls.name, family)
+    preset = presets.load(name)
+    if preset.get("agent", cls.name) != cls.name:
+        raise UsageError(f"--preset={name} is for --agent={preset['agent']}, not {cls.name}. Leave out one of them.")
+    values = _layered(preset, given) | {"preset": name}
+    _require_env(values)
+    return values, env
+
+
+def _require_env(values: Mapping[str, Any]) -> None:
+    if values.get("env") is None:
+        there = f" {values['run_dir']} holds no run to resume." if "run_dir" in values else ""
+        raise UsageError(f"Name an env, such as --env=CartPole-v1.{there}")
+
+
+def _resumed(given: dict[str, Any], stored: dict[str, Any], cls: type[Agent]) -> dict[str, Any]:
+    kept = {name: value for name, value in stored.items() if name not in PLACEMENT}
+    shown = directory.plain(given)
+    shown |= {name: (lookup.full_name if name == "env" else usercode.name_of)(given[name]) for name in _CODE if name in given}
+    if "env_kwargs" in given:  # As at the start, they add to the preset's.
+        shipped = presets.load(stored["preset"]) if stored["preset"] in presets.names() else {}
+        shown["env_kwargs"] = (shipped.get("env_kwargs") or {}) | shown["env_kwargs"]
+        given = given | {"env_kwargs": stored["env_kwargs"] | given["env_kwargs"]}
+    for name, value in shown.items():
+        old = stored.get(name, value)
+        if name in OPERATING or value == old or (name, value) == ("network", "auto"):
+            continue
+        if name == "total_steps" and value > old:
+            continue
+        # The user's file may have moved, as long as it is the same file.
+        if name in _CODE and usercode.is_reference(value) and value.rpartition(":")[2] == old.rpartition(":")[2]:
+            if usercode.fingerprint(value) == stored["sources"].get(name, ""):
+                continue
+        rule = "may only be raised" if name == "total_steps" else "cannot change"
+        raise UsageError(
+            f"--{name} {rule} when a run resumes: it was {_text(old)}, and is now {_text(value)}. "
+            "Leave the flag out, or start anew in another --run_dir (--init_from keeps the weights)."
+        )
+    return settings.read_all(Options, kept) | settings.read_all(cls, kept) | given
+
+
+def _text(value: Any) -> str:
+    if isinstance(value, list):
+        return ",".join(map(str, value)) or "empty"
+    return json.dumps(value) if isinstance(value, dict) else str(value)
+
+
+def _fingerprints(flags: Mapping[str, Any]) -> dict[str, str]:
+    found = {name: usercode.fingerprint(flags[name]) for name in _CODE if usercode.is_reference(flags[name])}
+    return {name: digest for name, digest in found.items() if digest}
+
+
+def _for_live_env(options: Options, agent: Agent, given: Mapping[str, Any]) -> tuple[Options, Agent]:
+    """One env plays the rollouts that the preset spreads over several."""
+    swept = any(isinstance(getattr(agent, n), tuple) for n, s in settings.describe(type(agent)).items() if s.sweepable)
+    if given.get("num_envs", 1) > 1 or options.num_seeds > 1 or swept or options.env_workers:
+        raise UsageError(
+            "A live env is one env in this process. For more envs, seeds or workers, pass a "
+            "factory, such as lambda: gymnasium.make(...)."
+        )
+    if agent.rollout_length and "rollout_length" not in given and not agent.batch_size:
+        agent = agent.replace(rollout_length=agent.rollout_length * agent.num_envs)
+    return dataclasses.replace(options, env_workers=0), agent.replace(num_envs=1)
+
+
+def _fitted(agent: Agent, env: Standard, given: Mapping[str, Any]) -> Agent:
+    """A preset's minibatches give way when the user's flags leave too little to fill them."""
+    if given.keys() & {"num_minibatches", "minibatch_size"} or not getattr(agent, "num_minibatches", None):
+        return agent
+    slots = agent.num_envs * env.num_agents
+    samples = env.num_agents * agent.batch_size if agent.batch_size else slots * (agent.rollout_length or 128)
+    most = slots if agent.needs_sequences else samples  # type: ignore[attr-defined]
+    return agent.replace(num_minibatches=min(agent.num_minibatches, most))  # type: ignore[attr-defined]
+
+
+def _check_limits(plan: Plan) -> None:
+    options = plan.options
+    if plan.num_members > MOST_MEMBERS:
+        raise UsageError(f"The seeds and sweeps make {plan.num_members:,} members; the limit is {MOST_MEMBERS:,}.")
+    if options.seed + options.num_seeds > 2**31:
+        raise UsageError("Seeds must stay below 2**31. Lower --seed.")
+    if plan.updates >= 2**31:
+        raise UsageError(
+            f"--total_steps={options.total_steps} makes {plan.updates:,} updates; the limit is "
+            "2**31 - 1. Lower it, or raise --num_envs."
+        )
+    if options.target and not options.dry_run:
+        raise UsageError("--target only compiles, so it needs --dry_run.")

@@ -1,0 +1,166 @@
+"""A whole run, from what the user gave to its summary. Starting is resuming from nothing."""
+
+import contextlib
+import time
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import jax
+
+from jaxrl_e2e import settings
+from jaxrl_e2e.errors import RunError, UsageError
+from jaxrl_e2e.run import (
+    announce,
+    build,
+    checkpoints,
+    cluster,
+    directory,
+    dry_run,
+    hardware,
+    snapshot,
+    weights,
+)
+from jaxrl_e2e.run.checkpoints import Checkpoint
+from jaxrl_e2e.run.console import Console, closing_table, count, warn
+from jaxrl_e2e.run.loop import Callback, Loop, Progress
+from jaxrl_e2e.run.options import OPERATING, Options
+from jaxrl_e2e.run.plan import Plan, resolve
+from jaxrl_e2e.run.stopping import Stopper
+
+# Completes the given values once the stored run, and so the agent's class, can be known.
+Completer = Callable[[dict[str, Any] | None], Mapping[str, Any]]
+
+
+class Outcome(NamedTuple):
+    run_dir: Path | None  # None after a dry run.
+    summary: dict[str, Any]
+    signal: str | None
+
+
+def train(given: Mapping[str, Any], callback: Callback | None = None, complete: Completer | None = None) -> Outcome:
+    options = Options(**settings.read_all(Options, given))
+    folder = Path(options.run_dir).expanduser().absolute() if options.run_dir else None
+    with contextlib.ExitStack() as held:
+        stopper = held.enter_context(Stopper(options.max_minutes))
+        devices = hardware.start(options)
+        console = Console(silent=options.quiet or not cluster.leads())
+
+        def look() -> dict[str, Any] | None:
+            """A live run is refused before the slow imports."""
+            assert folder is not None
+            if directory.stored_config(folder) and not options.dry_run:
+                held.callback(directory.claim(folder).release)
+            return directory.stored_config(folder)
+
+        cluster.require_same({"whether --run_dir is given": folder is not None})
+        stored = cluster.by_leader(look) if folder else None
+        plans: list[Plan] = []
+        cluster.together(lambda: plans.append(resolve({**given, **(complete(stored) if complete else {})}, stored)))
+        plan = plans[0]
+        held.callback(plan.env.close)
+        shared = {f"--{name}": value for name, value in plan.flags.items() if name not in OPERATING - _SHARED}
+        cluster.require_same(shared | plan.facts()["versions"] | plan.facts()["sources"])
+        if options.dry_run:
+            return Outcome(None, dry_run.report(plan, devices, console), None)
+
+        checkpoint = _checkpoint(folder) if folder and stored else None
+        done = checkpoint.progress["update"] if checkpoint else 0
+        if folder and done >= plan.updates:
+            result = cluster.by_leader(lambda: directory.read_json(folder / directory.SUMMARY))
+            if result and (result.get("status"), result.get("steps")) == ("finished", done * plan.batch_size):
+                console.say(f"The run in {folder} has already finished. To go on, raise --total_steps.")
+                console.say(closing_table(result["members"]))
+                return Outcome(folder, result, None)
+
+        program = build.program(plan, devices)
+        start = None
+        if plan.options.init_from and checkpoint is None:
+            normalized = program.update.normalizes_observations
+            start = weights.average(plan.options.init_from, program.update.shapes.params, normalized, warn)
+
+        def claim() -> str:
+            path = folder or Path(directory.new_folder(plan.flags["env"], plan.flags["agent"]))
+            if not stored:
+                held.callback(directory.claim(path).release)
+                if directory.stored_config(path):
+                    raise UsageError(f"Another process has just started a run in {path}.")
+            return str(path)
+
+        folder = Path(cluster.by_leader(claim))
+        announce.start(plan, program, devices, folder, done, console)
+        if not stored:
+            cluster.by_leader(lambda: _write_config(plan, program, folder))
+        began = time.monotonic()
+        init, chunk = build.compile_both(plan, program)
+        compiling = time.monotonic() - began
+        console.say(f"Compiled in {compiling:.1f} s.")
+
+        state, metrics = build.first_state(plan, program, init, done), program.update.shapes.metrics
+        progress = Progress(**checkpoint.progress) if checkpoint else Progress(metrics)
+        if checkpoint is not None:
+            state = snapshot.restore(state, checkpoint, progress.metrics == metrics, warn)
+        elif start is not None:
+            state = weights.start_from(state, plan.agent, start)
+        progress.metrics, progress.compile_seconds = metrics, progress.compile_seconds + compiling
+        if stored:  # Only now is it certain that the run can go on as asked.
+            cluster.by_leader(lambda: _reopen(plan, program, folder, checkpoint))
+        with _writing(folder):
+            loop = Loop(plan, chunk, state, progress, folder, console)
+        del state
+        result = loop.run(stopper, callback)
+        _close(result, folder, console)
+        return Outcome(folder, result, stopper.signal)
+
+
+_SHARED = {"mesh", "log_every", "run_dir"}  # A resume may change these, but processes must agree.
+
+
+def _checkpoint(folder: Path) -> Checkpoint | None:
+    def choose() -> Any:
+        found = checkpoints.newest_good(folder, warn)
+        return found and [found.path.name, found.progress, found.arrays]
+
+    chosen = cluster.by_leader(choose)
+    return chosen and Checkpoint(folder / checkpoints.FOLDER / chosen[0], *chosen[1:])
+
+
+@contextlib.contextmanager
+def _writing(folder: Path) -> Any:
+    try:
+        yield
+    except OSError as error:
+        raise RunError(f"{folder} cannot be written: {error.strerror}. Nothing was lost.") from error
+
+
+def _write_config(plan: Plan, program: Any, folder: Path) -> None:
+    mesh, bridge = program.mesh, build.bridge_of(plan)
+    device, local = mesh.devices.flat[0], len(mesh.local_devices)
+    used = {
+        "platform": device.platform,
+        "devices": local,
+        "mesh": "x".join(map(str, mesh.devices.shape)),
+        "env_workers": bridge.workers * local if bridge else None,
+        "run_dir": str(folder),
+        "hardware": {"device_kind": device.device_kind, "devices": mesh.size, "processes": jax.process_count()},
+    }
+    with _writing(folder):
+        directory.write_json(folder / directory.CONFIG, plan.facts() | plan.flags | used)
+
+
+def _reopen(plan: Plan, program: Any, folder: Path, checkpoint: Checkpoint | None) -> None:
+    _write_config(plan, program, folder)
+    with _writing(folder):
+        (folder / directory.SUMMARY).unlink(missing_ok=True)
+        if checkpoint is not None:
+            checkpoints.set_aside_after(folder, int(checkpoint.path.name))
+
+
+def _close(result: dict[str, Any], folder: Path, console: Console) -> None:
+    console.say(f"\n{closing_table(result['members'])}\n")
+    speed = f"{result['steps']:,} steps per member in {result['seconds']:,.1f} s, at {count(result['steps_per_second'])} steps/s"
+    if result["status"] == "finished":
+        console.say(f"Finished {speed}. The run is in {folder}")
+    else:
+        console.say(f"Stopped by {result['reason']} and saved, after {speed}.")
+        console.say(f"To resume: jaxrl-e2e train --run_dir={folder}")

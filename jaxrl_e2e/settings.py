@@ -1,0 +1,224 @@
+"""Settings are typed dataclass fields. Flags, keywords and stored values are all read here."""
+
+import dataclasses
+import decimal
+import functools
+import json
+import math
+import numbers
+import os
+import re
+import types
+import typing
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from jaxrl_e2e.errors import UsageError, unknown
+
+_FLOAT32_MAX = float(np.finfo(np.float32).max)
+_SUFFIXES = {"k": 10**3, "m": 10**6, "b": 10**9, "g": 10**9}
+
+
+def setting(
+    default: Any,
+    help: str = "",
+    *,
+    low: float | None = None,
+    high: float | None = None,
+    above: float | None = None,
+    choices: tuple[str, ...] = (),
+    static: bool = False,
+    group: str = "",
+) -> Any:
+    """Declare a dataclass field with its help text and valid range.
+
+    `low` and `high` are inclusive bounds, `above` an exclusive one. An agent's float is traced and
+    can be swept, unless it is `static` because it decides a shape or a Python branch.
+    """
+    rules = dict(
+        help=help, low=low, high=high, above=above, choices=choices, static=static, group=group
+    )
+    return dataclasses.field(default=default, metadata={"setting": rules})
+
+
+@dataclasses.dataclass(frozen=True)
+class Setting:
+    """One declared field, able to read its value from text or from Python."""
+
+    name: str
+    kind: Any
+    optional: bool
+    default: Any
+    help: str = ""
+    low: float | None = None
+    high: float | None = None
+    above: float | None = None
+    choices: tuple[str, ...] = ()
+    static: bool = False
+    group: str = ""
+
+    @property
+    def has_default(self) -> bool:
+        return self.default is not dataclasses.MISSING
+
+    @property
+    def sweepable(self) -> bool:
+        return self.kind is float and not self.static
+
+    def read(self, value: Any) -> Any:
+        """The checked value; for a sweep, a tuple of floats."""
+        if isinstance(value, str):
+            value = value.strip()
+            if self.optional and value.lower() in ("", "none") and self.kind is not str:
+                value = None
+        if value is None:
+            if not self.optional:
+                raise self._bad(value, "it needs a value")
+            return None
+        if self.kind is float:
+            return self._floats(value)
+        if self.kind is int:
+            return self._count(value)
+        if self.kind is bool:
+            return self._bool(value)
+        if self.kind is dict:
+            return self._object(value)
+        if self.kind == tuple[int, ...]:
+            return tuple(map(self._count, _items(value, "[,x]")))
+        if self.kind == tuple[float, ...]:
+            return tuple(map(self._float, _items(value)))
+        if self.kind == tuple[str, ...]:
+            return tuple(map(self._text, _items(value)))
+        return self._text(value) if self.kind is str else value
+
+    def _bad(self, value: Any, why: str) -> UsageError:
+        return UsageError(f"--{self.name}={value}: {why}.")
+
+    def _text(self, value: Any) -> str:
+        if not isinstance(value, str | os.PathLike):
+            raise self._bad(value, "expected text")
+        text = str(value)
+        if self.choices and text not in self.choices:
+            raise unknown(self.name, text, self.choices)
+        return text
+
+    def _bool(self, value: Any) -> bool:
+        word = str(value).lower()
+        if word not in ("true", "false", "1", "0", "yes", "no"):
+            raise self._bad(value, f"write --{self.name} or --no{self.name}")
+        return word in ("true", "1", "yes")
+
+    def _object(self, value: Any) -> dict[str, Any]:
+        if isinstance(value, Mapping):
+            return dict(value)
+
+        def refuse(word: str) -> None:
+            raise ValueError(f"{word} is not finite")
+
+        example = f"""write a JSON object, such as --{self.name}='{{"size": 8}}'"""
+        try:
+            parsed = json.loads(value, parse_constant=refuse)
+        except (TypeError, ValueError) as error:
+            raise self._bad(value, f"{error}; {example}") from None
+        if not isinstance(parsed, dict):
+            raise self._bad(value, example)
+        return parsed
+
+    def _count(self, value: Any) -> int:
+        text = str(value).strip().lower()
+        if "," in text or re.fullmatch(r"[1-9]\d{0,2}(\.\d{3})+", text):
+            raise self._bad(
+                value,
+                "expected one whole number, such as 500000, 500_000, 5e5 or 500k "
+                "(only float flags take a list)",
+            )
+        scale = _SUFFIXES.get(text[-1:], 1)
+        try:
+            number = decimal.Decimal(text[:-1] if scale > 1 else text) * scale
+        except decimal.DecimalException:
+            number = decimal.Decimal("nan")
+        if not number.is_finite() or number != number.to_integral_value() or abs(number) >= 2**63:
+            raise self._bad(value, "expected a whole number, such as 128, 5e5 or 500k")
+        return int(self._within(int(number)))
+
+    def _floats(self, value: Any) -> float | tuple[float, ...]:
+        if isinstance(value, str) and re.search(r"^[+-]?\d+,\d+([eE][+-]?\d+)?$|,0\d", value):
+            raise self._bad(
+                value,
+                "this could be a decimal comma. Write a number with a point (0.99), "
+                "and a sweep with a point in each value (1.0,2.0)",
+            )
+        values = tuple(map(self._float, _items(value)))
+        if not values or (len(values) > 1 and not self.sweepable):
+            raise self._bad(value, "expected one number")
+        if len(set(values)) < len(values):
+            raise self._bad(value, "a value is listed twice; use --num_seeds for repeats")
+        return values if len(values) > 1 else values[0]
+
+    def _float(self, value: Any) -> float:
+        try:
+            number = float(value)
+        except (TypeError, ValueError):
+            raise self._bad(value, "expected a number, such as 0.99 or 3e-4") from None
+        if not math.isfinite(number) or abs(number) > _FLOAT32_MAX:
+            raise self._bad(value, "the value must be finite in float32")
+        return self._within(number)
+
+    def _within(self, number: float) -> float:
+        if self.above is not None and number <= self.above:
+            raise self._bad(number, f"the value must be above {self.above}")
+        if self.low is not None and number < self.low:
+            raise self._bad(number, f"the value must be at least {self.low}")
+        if self.high is not None and number > self.high:
+            raise self._bad(number, f"the value must be at most {self.high}")
+        return number
+
+
+def _items(value: Any, separator: str = ",") -> list[Any]:
+    if isinstance(value, str):
+        return [item.strip() for item in re.split(separator, value) if item.strip()]
+    if isinstance(value, numbers.Number | os.PathLike) or getattr(value, "ndim", None) == 0:
+        return [value]
+    return list(value) if hasattr(value, "__iter__") else [value]
+
+
+def as_dataclass(cls: type) -> type:
+    """A subclass that adds fields need not repeat the decorator."""
+    if "__dataclass_fields__" not in vars(cls):
+        dataclasses.dataclass(frozen=True, kw_only=True)(cls)
+    return cls
+
+
+@functools.cache
+def describe(cls: type) -> dict[str, Setting]:
+    """The settings of a dataclass. A field that only changes a default keeps its parent's rules."""
+    for parent in reversed(cls.__mro__):
+        if dataclasses.is_dataclass(parent):
+            as_dataclass(parent)
+    hints, settings = typing.get_type_hints(cls), {}
+    for field in dataclasses.fields(cls):
+        rules: dict[str, Any] = {}
+        for parent in reversed(cls.__mro__):
+            inherited = vars(parent).get("__dataclass_fields__", {}).get(field.name)
+            rules = inherited.metadata.get("setting", rules) if inherited else rules
+        kind = hints[field.name]
+        union = typing.get_origin(kind) in (types.UnionType, typing.Union)
+        options = typing.get_args(kind) if union else (kind,)
+        kinds = [option for option in options if option is not type(None)]
+        kind = kinds[0] if len(kinds) == 1 else Any
+        kind = dict if typing.get_origin(kind) is dict else kind
+        optional = len(kinds) < len(options) or kind is Any
+        settings[field.name] = Setting(field.name, kind, optional, field.default, **rules)
+    return settings
+
+
+def read_all(cls: type, values: Mapping[str, Any]) -> dict[str, Any]:
+    """Those of `values` that are settings of `cls`, checked."""
+    settings = describe(cls)
+    return {name: settings[name].read(value) for name, value in values.items() if name in settings}
+
+
+def values_of(instance: Any) -> dict[str, Any]:
+    return {name: getattr(instance, name) for name in describe(type(instance))}
