@@ -34,7 +34,11 @@ class Buffers:
         def carve(shape: tuple[int, ...], dtype: Any) -> np.ndarray:
             start, shape = self.nbytes, (slots, *shape)
             self.nbytes += math.ceil(math.prod(shape) * np.dtype(dtype).itemsize / 64) * 64
-            return np.zeros(shape, dtype) if memory is None else np.ndarray(shape, dtype, memory, start)
+            return (
+                np.zeros(shape, dtype)
+                if memory is None
+                else np.ndarray(shape, dtype, memory, start)
+            )
 
         self.observation = spaces.map_leaves(
             lambda _, part: carve(part.shape, part.stored_dtype), layout.observation_space

@@ -34,7 +34,10 @@ class DeviceEnv(Env):
         return self.recv(self._reset(keys, like))
 
     def send(self, state: Tree, action: Array, keys: Array) -> Tree:
-        ended, stepped = state[1].done.reshape(len(keys), -1).all(1), self._step(state[0], action, keys)
+        ended, stepped = (
+            state[1].done.reshape(len(keys), -1).all(1),
+            self._step(state[0], action, keys),
+        )
 
         def restart(stepped: Tree) -> Tree:
             def pick(new: Array, old: Array) -> Array:
@@ -43,10 +46,11 @@ class DeviceEnv(Env):
             # An env either steps or resets, so one key serves both.
             return jax.tree.map(pick, self._reset(keys, state), stepped)
 
-        stepped = _cast(stepped, state)
-        if jax.default_backend() != "cpu":  # A branch would make an accelerator wait for its host.
-            return restart(stepped)
-        return lax.cond(ended.any(), restart, lambda stepped: stepped, stepped)
+        def restart_if_needed(stepped: Tree) -> Tree:
+            return lax.cond(ended.any(), restart, lambda stepped: stepped, stepped)
+
+        # A branch would make an accelerator wait for its host.
+        return lax.platform_dependent(_cast(stepped, state), cpu=restart_if_needed, default=restart)
 
     def recv(self, state: Tree) -> tuple[Tree, TimeStep]:
         timestep = state[1]

@@ -28,7 +28,9 @@ def make(name: str, kwargs: Mapping[str, Any]) -> "GymnaxEnv":
     import gymnax
 
     if name.startswith("MNISTBandit"):
-        raise UsageError(f"{name} downloads a data set, which is not supported. Choose another env.")
+        raise UsageError(
+            f"{name} downloads a data set, which is not supported. Choose another env."
+        )
     constructor = gymnax.registration._registry[name]
     accepted = arguments_of(constructor)
     env = constructor(**{key: value for key, value in kwargs.items() if key in accepted})
@@ -87,7 +89,9 @@ class GymnaxEnv(DeviceEnv):
         self._current = _overrides(env, "is_terminated") or _overrides(env, "is_truncated")
         self._current |= type(env).__module__.startswith("gymnax.environments")
         limits = {name: getattr(params, name) for name in _LIMITS if name in _fields(params)}
-        self._lifted = dataclasses.replace(params, **dict.fromkeys(limits, _NEVER)) if limits else params
+        self._lifted = (
+            dataclasses.replace(params, **dict.fromkeys(limits, _NEVER)) if limits else params
+        )
         if limits.get(_LIMITS[0]) == 1 and not _declares(params, _LIMITS[0]):
             del limits[_LIMITS[0]]  # The base class's placeholder.
         self.limit = next((int(limit) for limit in limits.values() if limit is not None), _NEVER)
@@ -102,8 +106,8 @@ class GymnaxEnv(DeviceEnv):
             return space
         if type(self.env).__module__.startswith("gymnax.environments.minatar"):
             return spaces.Box(0, 1, x.shape, "uint8")  # A quarter of the memory traffic.
-        bounds = (space.low, space.high) if space.shape == x.shape else (-np.inf, np.inf)
-        return spaces.Box(*bounds, x.shape, x.dtype)
+        low, high = (space.low, space.high) if space.shape == x.shape else (-np.inf, np.inf)
+        return spaces.Box(low, high, x.shape, x.dtype)
 
     def _reset_env(self, key: Array) -> Tree:
         return (self.env.reset if self._wrapped else self.env.reset_env)(key, self.params)
@@ -129,7 +133,9 @@ class GymnaxEnv(DeviceEnv):
             terminated &= jnp.bool_(unlimited[3])
             if self._wrapped:  # `step` has reset; only the unlimited step shows the last sight.
                 cut = truncated & ~terminated
-                observation = jax.tree.map(lambda a, b: jnp.where(cut, a, b), unlimited[0], observation)
+                observation = jax.tree.map(
+                    lambda a, b: jnp.where(cut, a, b), unlimited[0], observation
+                )
         elif _overrides(self.env, "is_truncated"):
             truncated = self.env.is_truncated(after, self.params)
         mask = spaces.find_mask(observation)
@@ -138,10 +144,14 @@ class GymnaxEnv(DeviceEnv):
                 "A gymnax reset has no info, so an episode's first step would have no mask. "
                 f"Return '{spaces.MASK_KEY}' in a dict observation instead."
             )
-        timestep = TimeStep(self._stored(observation), reward, terminated, truncated, action_mask=mask)
+        timestep = TimeStep(
+            self._stored(observation), reward, terminated, truncated, action_mask=mask
+        )
         return (after, time), timestep._replace(info=info)
 
 
 def _declares(params: Any, field: str) -> bool:
-    own = (cls for cls in type(params).__mro__ if cls.__module__ != "gymnax.environments.environment")
+    own = (
+        cls for cls in type(params).__mro__ if cls.__module__ != "gymnax.environments.environment"
+    )
     return any(field in inspect.get_annotations(cls) for cls in own)

@@ -1,6 +1,7 @@
 """The bridge from the compiled program to host simulators: one callback to send, one to receive."""
 
 import dataclasses
+import functools
 import math
 import threading
 import time
@@ -22,7 +23,7 @@ from jaxrl_e2e.types import Array, Hosted, HostedEnv, TimeStep, Tree
 # Env numbers, seeds, workers and a timeout in seconds, to a pool.
 OpenPool = Callable[[list[int], list[int], int, float], Pool]
 _LARGEST_ARGUMENT = 64_000  # Bytes. On CPU, a callback's argument of 128 kB can deadlock.
-_SPARE_BIT = 1 << 30  # Of an env's number. It carries a dependency, and the host ignores it.
+_SPARE_BIT = 1 << 30  # Of a pool's number. It carries a dependency, and the host ignores it.
 
 
 @dataclasses.dataclass
@@ -50,10 +51,12 @@ class HostBridge(HostedEnv):
         self.layout, self._open_pool = layout, open_pool
         self.observation_space, self.action_space = layout.observation_space, layout.action_space
         self.num_agents, self.info_keys = layout.num_agents, layout.info_keys
-        self.workers, self.timeout, self.rollout_length = 1, math.inf, 1  # Workers are per device.
+        self.devices, self.workers = 1, 1  # In this process, and for each of those.
+        self.timeout, self.rollout_length = math.inf, 1
         self.halting = False  # Set it to cut the current rollout short.
         self.halted = False  # Some step was cut short.
         self.fault: str | None = None
+        self.raising = False  # Safe only without a mesh.
         self._lanes: dict[int, _Lane] = {}
         self._opening = threading.Lock()
 
@@ -68,16 +71,17 @@ class HostBridge(HostedEnv):
     def send(self, state: Hosted, action: Array, keys: Array) -> Hosted:
         pieces = jnp.array_split(action.ravel(), math.ceil(action.size * 4 / _LARGEST_ARGUMENT))
         if action.dtype == jnp.int32 and len(pieces) == 1:  # Each argument costs a transfer.
-            pieces = [jnp.concatenate([state.index[:1], pieces[0]])]
+            pieces = [jnp.concatenate([state.pool[:1], pieces[0]])]
         else:
-            pieces = [state.index[:1], *pieces]
-        return state._replace(index=io_callback(self._send, _shape_of(state.index), *pieces))
+            pieces = [state.pool[:1], *pieces]
+        send = functools.partial(self._send, len(state.pool))
+        return state._replace(pool=io_callback(send, _shape_of(state.pool), *pieces))
 
     def recv(self, state: Hosted) -> tuple[Hosted, TimeStep]:
-        envs = len(state.index)
+        envs = len(state.pool)
         shapes = jax.tree.map(_shape_of, _shown(Buffers(self.layout, envs)))
         shapes = jax.ShapeDtypeStruct((2, envs), jnp.int32), shapes
-        (index, halted), shown = io_callback(self._recv, shapes, state.index)
+        (index, halted), shown = io_callback(self._recv, shapes, state.pool)
         observation, signals, mask = shown
         timestep = TimeStep(
             observation,
@@ -90,10 +94,10 @@ class HostBridge(HostedEnv):
             signals[:, column.GAME_OVER] > 0,
             {key: signals[:, column.INFO + i] for i, key in enumerate(self.layout.info_keys)},
         )
-        return state._replace(index=index, halted=halted > 0), timestep
+        return state._replace(pool=index, halted=halted > 0), timestep
 
     def after(self, state: Hosted, value: Array) -> Hosted:
-        return state._replace(index=state.index | jnp.isnan(value) * _SPARE_BIT)
+        return state._replace(pool=state.pool | jnp.isnan(value) * _SPARE_BIT)
 
     # ---- On the host
 
@@ -101,18 +105,22 @@ class HostBridge(HostedEnv):
         numbers = np.asarray(index).tolist()
         try:
             with self._opening:
-                pool = self._open_pool(numbers, np.asarray(seeds).tolist(), self.workers, self.timeout)
+                pool = self._open_pool(
+                    numbers, np.asarray(seeds).tolist(), self.workers, self.timeout
+                )
+                if numbers[0] in self._lanes:
+                    self._lanes[numbers[0]].pool.close()
                 self._lanes[numbers[0]] = _Lane(pool, time.perf_counter())
         except BaseException as error:
             self._fail(error)
-        return np.asarray(index)
+        return np.full(len(numbers), numbers[0], np.int32)
 
-    def _send(self, *pieces: Any) -> np.ndarray:
+    def _send(self, envs: int, *pieces: Any) -> np.ndarray:
         first, *rest = map(np.asarray, pieces)
-        lane = self._lanes[int(first[0])]
-        action = lane.pool.buffers.action
         if not self.halting:
             try:
+                lane = self._lanes[int(first[0]) & ~_SPARE_BIT]
+                action = lane.pool.buffers.action
                 lane.charge("act" if lane.steps % self.rollout_length else "learn")
                 values = np.concatenate(rest) if rest else first[1:]
                 action[...] = spaces.cast_action(self.action_space, values.reshape(action.shape))
@@ -121,7 +129,7 @@ class HostBridge(HostedEnv):
                 lane.charge("env")
             except BaseException as error:
                 self._fail(error)
-        return np.arange(first[0], first[0] + len(action) // self.num_agents, dtype=np.int32)
+        return np.full(envs, first[0], np.int32)
 
     def _recv(self, index: Any) -> Tree:
         index = np.asarray(index) & ~_SPARE_BIT
@@ -148,6 +156,8 @@ class HostBridge(HostedEnv):
             detail = str(error) if worded else "".join(traceback.format_exception(error))
             self.fault = f"The env {self.layout.name} failed. {detail.rstrip()}"
         self.halting = True
+        if self.raising:
+            raise RunError(self.fault) from error
 
     def take_seconds(self) -> dict[str, float]:
         """Wall time in `env`, `act` and `learn` since the last call, as the mean over devices."""

@@ -26,7 +26,8 @@ def _space(spec: Any, shown: Any) -> spaces.Space:
     if not hasattr(spec, "shape"):
         parts = [key for key in spec._specs if key != spaces.MASK_KEY]
         return {key: _space(getattr(spec, key), getattr(shown, key)) for key in parts}
-    # Counters such as step_count are declared discrete too; a one-hot code would not generalise.
+    if spec.name == "step_count":  # Declared as a category, and one short of its last value.
+        return spaces.Box(0, np.inf, shown.shape)
     if hasattr(spec, "num_values") and np.max(spec.num_values) <= 32:
         return spaces.Discrete(spec.num_values)
     low, high = getattr(spec, "minimum", -np.inf), getattr(spec, "maximum", np.inf)
@@ -34,7 +35,7 @@ def _space(spec: Any, shown: Any) -> spaces.Space:
 
 
 class JumanjiEnv(DeviceEnv):
-    """One policy takes the whole action. A mask over combinations of choices makes them one choice."""
+    """One policy takes the whole action. A mask over combinations makes them one choice."""
 
     def __init__(self, env: Any):
         self.env, spec = env, env.action_spec
@@ -58,7 +59,9 @@ class JumanjiEnv(DeviceEnv):
         action = jnp.stack(jnp.unravel_index(action, self._joint)) if self._joint else action
         inner, timestep = self.env.step(state[0], action)
         # Jumanji reports most time limits as terminations.
-        cut = (state[1] + 1 >= (getattr(self.env, "time_limit", None) or 2**30)) | timestep.discount.any()
+        cut = (
+            state[1] + 1 >= (getattr(self.env, "time_limit", None) or 2**30)
+        ) | timestep.discount.any()
         return (inner, state[1] + 1), self._shown(timestep)._replace(
             reward=jnp.mean(timestep.reward),
             terminated=timestep.last() & ~cut,
@@ -67,5 +70,7 @@ class JumanjiEnv(DeviceEnv):
         )
 
     def _shown(self, timestep: Any) -> TimeStep:
-        seen = spaces.map_leaves(lambda _, space, x: x, self.observation_space, timestep.observation)
+        seen = spaces.map_leaves(
+            lambda _, space, x: x, self.observation_space, timestep.observation
+        )
         return TimeStep(seen, action_mask=spaces.find_mask(timestep.observation))

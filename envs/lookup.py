@@ -37,7 +37,9 @@ def full_name(env: Any) -> str:
     if not isinstance(env, str):
         return usercode.name_of(env[0] if isinstance(env, tuple) else env)
     prefix, _, bare = env.partition("/")
-    if env.startswith(usercode.IN_MEMORY) or (usercode.is_reference(env) and (".py" in env or prefix not in _SOURCES)):
+    if env.startswith(usercode.IN_MEMORY) or (
+        usercode.is_reference(env) and (".py" in env or prefix not in _SOURCES)
+    ):
         return usercode.absolute(env)
     if prefix in _SOURCES:
         known = _SOURCES[prefix][0]()
@@ -87,7 +89,9 @@ def make(
         raise
     except Exception as error:
         given = f" with the arguments {dict(kwargs)}" if kwargs else ""
-        raise UsageError(f"The env {name} cannot be built{given}: {usercode.summarize(error)}") from error
+        raise UsageError(
+            f"The env {name} cannot be built{given}: {usercode.summarize(error)}"
+        ) from error
 
 
 def _build(env: Any, name: str, kwargs: Mapping[str, Any], info_keys: tuple[str, ...]) -> Env:
@@ -108,7 +112,9 @@ def _build(env: Any, name: str, kwargs: Mapping[str, Any], info_keys: tuple[str,
         return _from_factory(env, target, name, kwargs, info_keys)
     if is_live(target):
         if isinstance(env, str) or kwargs:
-            raise UsageError(f"{name} is an env that is already built. Give its class or a factory.")
+            raise UsageError(
+                f"{name} is an env that is already built. Give its class or a factory."
+            )
         return python_env.bridge(name, target, Factory(lambda: _Borrowed(target), {}), info_keys)
     return _on_device(target, name, kwargs, [])
 
@@ -119,14 +125,17 @@ def _from_factory(
     arguments = gymnax_env.arguments_of(target)
     takes_any = False
     with contextlib.suppress(TypeError, ValueError):
-        takes_any = any(p.kind is p.VAR_KEYWORD for p in inspect.signature(target).parameters.values())
+        takes_any = any(
+            p.kind is p.VAR_KEYWORD for p in inspect.signature(target).parameters.values()
+        )
     passed = {key: value for key, value in kwargs.items() if takes_any or key in arguments}
     rest = {key: value for key, value in kwargs.items() if key not in passed}
     if "env_index" in kwargs:
-        raise UsageError("env_index is given to each env by the trainer. Leave it out of --env_kwargs.")
-    if arguments[:1] in (["config"], ["env_config"]) and arguments[0] not in kwargs and not takes_any:
-        if _wants_config(target, arguments[0], rest):  # RLlib passes one dict.
-            passed, rest = {**passed, arguments[0]: rest}, {}
+        raise UsageError(
+            "env_index is given to each env by the trainer. Leave it out of --env_kwargs."
+        )
+    if _wants_dict(target, arguments, passed, rest):
+        passed, rest = {**passed, arguments[0]: rest}, {}
     factory = Factory(env, passed, "env_index" in arguments)
     try:
         sample = factory(0)
@@ -144,14 +153,25 @@ def _from_factory(
         getattr(sample, "close", lambda: None)()
 
 
-def _wants_config(target: Any, argument: str, rest: Mapping[str, Any]) -> bool:
-    default = inspect.signature(target).parameters[argument].default
+def _wants_dict(
+    target: Any, arguments: list[str], passed: Mapping[str, Any], rest: Mapping[str, Any]
+) -> bool:
+    """An env in RLlib's style takes its settings as one dict."""
+    if arguments[:1] not in (["config"], ["env_config"]) or arguments[0] in passed:
+        return False
+    default = inspect.signature(target).parameters[arguments[0]].default
     return bool(rest) or default is inspect.Parameter.empty
 
 
 def _suite_adapter(env: Any) -> Any:
     homes = {cls.__module__.partition(".")[0] for cls in type(env).__mro__}
-    return jumanji_env.JumanjiEnv if "jumanji" in homes else navix_env.NavixEnv if "navix" in homes else None
+    return (
+        jumanji_env.JumanjiEnv
+        if "jumanji" in homes
+        else navix_env.NavixEnv
+        if "navix" in homes
+        else None
+    )
 
 
 def _on_device(made: Any, name: str, kwargs: Mapping[str, Any], arguments: list[str]) -> Env:

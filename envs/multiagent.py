@@ -64,7 +64,8 @@ class ManyAgents:
     def _show(self, observations: Any, rewards: Any, ended: Any, cut: Any, infos: Any) -> None:
         for agent in observations.keys() - self._slots.keys():
             raise UsageError(f"The agent {agent!r} is not among its possible_agents.")
-        shown, live = [], []
+        shown: list[tuple[int, Any, bool, bool, bool, Any]] = []
+        live = []
         for agent, slot in self._slots.items():
             acted, info = agent in self._live, infos.get(agent) or {}
             if not acted and (agent in self._gone or agent not in observations):

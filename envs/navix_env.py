@@ -12,6 +12,7 @@ from jaxrl_e2e.errors import require, unknown
 from jaxrl_e2e.types import Array, TimeStep, Tree
 
 _TRUNCATION, _TERMINATION = 1, 2  # Navix's step types.
+_SYMBOLS = 13  # From -1 to 11. Navix declares fewer than it uses.
 
 
 def names() -> list[str]:
@@ -33,8 +34,9 @@ class NavixEnv(DeviceEnv):
         self.env, space = env, env.observation_space
         self.action_space = spaces.Discrete(len(env.action_set))
         shown = jax.eval_shape(lambda: env.reset(jax.random.PRNGKey(0)).observation)
-        high = np.max(space.maximum)
-        self.observation_space = spaces.Box(np.min(space.minimum), high, shown.shape, shown.dtype)
+        self.observation_space = spaces.Box(0, 255, shown.shape, shown.dtype)
+        if np.max(space.maximum) < _SYMBOLS:  # Kinds of thing, which have no order.
+            self.observation_space = spaces.Discrete(np.full(shown.shape, _SYMBOLS), start=-1)
 
     def reset_one(self, key: Array) -> tuple[Tree, TimeStep]:
         state = self.env.reset(jax.random.key_data(key))

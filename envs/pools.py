@@ -34,7 +34,12 @@ _START_SECONDS = 60.0  # Beyond the timeout, for imports and constructors.
 
 
 def open_pool(
-    factory: Factory, layout: Layout, numbers: list[int], seeds: list[int], workers: int, timeout: float
+    factory: Factory,
+    layout: Layout,
+    numbers: list[int],
+    seeds: list[int],
+    workers: int,
+    timeout: float,
 ) -> Pool:
     if workers:
         return WorkerPool(factory, layout, numbers, seeds, workers, timeout)
@@ -166,5 +171,9 @@ class WorkerPool:
             return f"A step took longer than --env_timeout={self._timeout:g} seconds."
         codes = [process.wait(), *(other.poll() for other in self._workers)]
         code = next((c for c in codes if c and c != -9), codes[0]) or 0
-        how = f"was killed by {signal.Signals(-code).name}" if code < 0 else f"exited with status {code}"
+        how = (
+            f"was killed by {signal.Signals(-code).name}"
+            if code < 0
+            else f"exited with status {code}"
+        )
         return f"A worker process died: it {how}. To debug the env, use --env_workers=0."

@@ -42,7 +42,9 @@ def bridge(name: str, sample: Any, factory: Factory, info_keys: tuple[str, ...])
             seen = spaces.convert(sample.observation_space)
             taken = spaces.convert(sample.action_space, "action")
         else:
-            seen, taken = (multiagent.shared_space(sample, agents, r) for r in ("observation", "action"))
+            seen, taken = (
+                multiagent.shared_space(sample, agents, r) for r in ("observation", "action")
+            )
             first = next(iter(observation))
             observation, info = observation[first], info.get(first)
         masked = spaces.find_mask(observation, info) is not None

@@ -85,7 +85,14 @@ class Writer:
                 raise UsageError(spaces.NO_LEGAL_ACTION)
 
     def signal(
-        self, slot: int, reward: Any, terminated: bool, truncated: bool, first: bool, over: bool, info: Any
+        self,
+        slot: int,
+        reward: Any,
+        terminated: bool,
+        truncated: bool,
+        first: bool,
+        over: bool,
+        info: Any,
     ) -> None:
         reward = reward if type(reward) is float else _number("reward", reward)
         extra = [_number(f"info[{key!r}]", info.get(key, np.nan)) for key in self.layout.info_keys]

@@ -79,7 +79,7 @@ class Standard(Env):
         )
 
 
-class StandardHosted(Standard, HostedEnv):  # type: ignore[misc]
+class StandardHosted(Standard, HostedEnv):
     def after(self, state: Hosted, value: Array) -> Hosted:
         return self.inner.after(state, value)
 

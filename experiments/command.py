@@ -56,12 +56,20 @@ def launch(main: Callable[[list[str]], int], describe: Callable[[list[str]], str
 def refuse_leftovers(rest: Sequence[str], known: Sequence[str], agent: Any = None) -> None:
     for argument in rest:
         if not argument.startswith("-"):
-            raise UsageError(f"Unexpected argument '{argument}'. Write flags as --name=value, with no spaces.")
+            raise UsageError(
+                f"Unexpected argument '{argument}'. Write flags as --name=value, with no spaces."
+            )
         name = flagfiles.name_of(argument)
-        raise catalog.not_a_flag(name, agent, list(known)) if agent else unknown("flag", name, known, "--")
+        raise (
+            catalog.not_a_flag(name, agent, list(known))
+            if agent
+            else unknown("flag", name, known, "--")
+        )
 
 
-def agent_flags(given: Mapping[str, Any], rest: Sequence[str], stored: Any, *others: type) -> dict[str, str]:
+def agent_flags(
+    given: Mapping[str, Any], rest: Sequence[str], stored: Any, *others: type
+) -> dict[str, str]:
     """The agent's flags among `rest`, which may hold nothing else."""
     _, cls, _ = plan.find_agent(settings.read_all(Options, given), stored)
     values, rest = flagfiles.parse(rest, settings.describe(cls))
@@ -102,5 +110,7 @@ def help_text(intro: str | None, described: Sequence[Setting], other: str = "Fla
         lines += ["", f"{group}:"]
         for flag, text in map(usage_of, members):
             lead = f"  {flag} ".ljust(34)
-            lines += textwrap.wrap(text, 100, initial_indent=lead, subsequent_indent=" " * 34) or [lead]
+            lines += textwrap.wrap(text, 100, initial_indent=lead, subsequent_indent=" " * 34) or [
+                lead
+            ]
     return "\n".join([*lines, "", "--flagfile=FILE reads flags from a file, one per line."])

@@ -16,12 +16,16 @@ from jaxrl_e2e.run.options import Options
 
 def main(arguments: list[str]) -> int:
     given, rest = flagfiles.parse(arguments, settings.describe(Options))
-    outcome = training.train(given, complete=lambda stored: command.agent_flags(given, rest, stored))
+    outcome = training.train(
+        given, complete=lambda stored: command.agent_flags(given, rest, stored)
+    )
     return command.STOPPED if outcome.summary.get("status") == "stopped" else command.FINISHED
 
 
 def run() -> None:
-    command.launch(main, lambda args: command.help_text(__doc__, command.training_settings(args), "Objective"))
+    command.launch(
+        main, lambda args: command.help_text(__doc__, command.training_settings(args), "Objective")
+    )
 
 
 if __name__ == "__main__":

@@ -184,19 +184,22 @@ def _items(value: Any, separator: str = ",") -> list[Any]:
     return list(value) if hasattr(value, "__iter__") else [value]
 
 
-def as_dataclass(cls: type) -> type:
+def _make_dataclass(cls: Any) -> None:
     """A subclass that adds fields need not repeat the decorator."""
     if "__dataclass_fields__" not in vars(cls):
         dataclasses.dataclass(frozen=True, kw_only=True)(cls)
-    return cls
+
+
+def describe(cls: Any) -> dict[str, Setting]:
+    """The settings of a dataclass. A field that only changes a default keeps its parent's rules."""
+    return _describe(cls)
 
 
 @functools.cache
-def describe(cls: type) -> dict[str, Setting]:
-    """The settings of a dataclass. A field that only changes a default keeps its parent's rules."""
+def _describe(cls: Any) -> dict[str, Setting]:
     for parent in reversed(cls.__mro__):
         if dataclasses.is_dataclass(parent):
-            as_dataclass(parent)
+            _make_dataclass(parent)
     hints, settings = typing.get_type_hints(cls), {}
     for field in dataclasses.fields(cls):
         rules: dict[str, Any] = {}

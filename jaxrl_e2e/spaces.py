@@ -39,7 +39,8 @@ class Box:
         return np.maximum(np.abs(self.low), np.abs(self.high)) < 1e30
 
     def __repr__(self) -> str:
-        return f"Box({_brief(self.low)}, {_brief(self.high)}, {self.shape}, {self.dtype})"
+        low, high = _brief(self.low.min(initial=np.inf)), _brief(self.high.max(initial=-np.inf))
+        return f"Box({low}, {high}, {self.shape}, {self.dtype})"
 
 
 class Discrete:
@@ -57,10 +58,13 @@ class Discrete:
 
     def __repr__(self) -> str:
         n = self.n.tolist() if self.n.size <= 8 else f"{_brief(self.n)}, shape={self.shape}"
-        return f"Discrete({n}, start={_brief(self.start)})" if self.start.any() else f"Discrete({n})"
+        return (
+            f"Discrete({n}, start={_brief(self.start)})" if self.start.any() else f"Discrete({n})"
+        )
 
 
 def _brief(values: np.ndarray) -> str:
+    values = np.where(np.abs(values) < 1e30, values, np.copysign(np.inf, values))
     low, high = (values.min(), values.max()) if values.size else (0, 0)
     return f"{low:.4g}" if low == high else f"{low:.4g}..{high:.4g}"
 

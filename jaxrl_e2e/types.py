@@ -68,7 +68,7 @@ class Env(abc.ABC):
 class Hosted(NamedTuple):
     """The state of envs whose simulators run on the host."""
 
-    index: Array  # [envs] Their numbers in the run. Every callback passes it on, which orders them.
+    pool: Array  # [envs] Their pool's number. Each callback passes it on, which orders them.
     halted: Array  # [envs] The host has failed or is stopping: the timestep is not real.
     rest: Tree = None  # What the adapter keeps on the device.
 
@@ -118,7 +118,7 @@ class Minibatches(NamedTuple):
     """The data of an update, and which columns each gradient step takes."""
 
     data: Any  # [L, columns, ...], with a field `valid`. L is 1 unless the loss needs sequences.
-    index: Array  # [gradient steps, width] Column numbers; negative for padding.
+    columns: Array  # [gradient steps, width] Negative for padding.
 
 
 class Clock(NamedTuple):

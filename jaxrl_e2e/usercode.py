@@ -34,7 +34,7 @@ def name_of(thing: Any) -> str:
     named = thing if hasattr(thing, "__qualname__") else type(thing)
     module = sys.modules.get(named.__module__)
     if named is thing and getattr(module, named.__qualname__, None) is thing:
-        if module in _modules.values():
+        if module is not None and module in _modules.values():
             return f"{module.__file__}:{named.__qualname__}"
         if named.__module__ != "__main__":
             return f"{named.__module__}:{named.__qualname__}"

@@ -24,7 +24,7 @@ def find(agent: Any) -> tuple[type[Agent], dict[str, Any]]:
             found = usercode.load(agent)
         elif (found := AGENTS.get(agent.lower())) is None:
             raise unknown("agent", agent, AGENTS)
-    cls = found if isinstance(found, type) else type(found)
+    cls: Any = found if isinstance(found, type) else type(found)
     if not issubclass(cls, tuple(AGENTS.values())):
         raise UsageError(f"The agent {agent} must be a subclass of rl.PPO, IMPALA, SAC or PQN.")
     described, values = settings.describe(cls), {}

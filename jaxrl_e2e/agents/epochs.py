@@ -47,7 +47,9 @@ class EpochAgent(Agent):
                 f"An update has {most} {unit}, too few for {count} minibatches. "
                 f"Use --num_minibatches={most} or fewer, or raise --num_envs."
             )
-        return agent.replace(num_minibatches=count, minibatch_size=size or math.ceil(samples / count))
+        return agent.replace(
+            num_minibatches=count, minibatch_size=size or math.ceil(samples / count)
+        )
 
     def discount(self, trajectory: Trajectory) -> Array:
         return jnp.where(trajectory.terminated, 0.0, self.gamma)

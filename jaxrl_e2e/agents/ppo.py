@@ -40,7 +40,9 @@ class PPO(PolicyGradient):
         reward, valid = model.scale_reward(trajectory.reward), trajectory.valid
         advantage = returns.gae(values, reward, self.discount(trajectory), valid, self.gae_lambda)
         target = values[:-1] + advantage
-        mean, variance = returns.mean_and_variance(jnp.stack([advantage, target]), valid, shard.pool)
+        mean, variance = returns.mean_and_variance(
+            jnp.stack([advantage, target]), valid, shard.pool
+        )
         if self.normalize_advantage:
             advantage = (advantage - mean[0]) / (jnp.sqrt(variance[0]) + 1e-8)
         batch = Batch(trajectory.inputs, trajectory.action, log_prob, advantage, target, valid)

@@ -90,7 +90,9 @@ class PQN(EpochAgent):
 
     def noise(self, head: Head, key: Array, length: int, clock: Clock) -> Tree:
         which, whether = jax.random.split(key)
-        return head.noise(which, length), jax.random.bernoulli(whether, self.epsilon(clock), (length,))
+        return head.noise(which, length), jax.random.bernoulli(
+            whether, self.epsilon(clock), (length,)
+        )
 
     def act(
         self, model: Model, params: Tree, inputs: Inputs, noise: Tree

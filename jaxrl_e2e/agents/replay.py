@@ -32,7 +32,9 @@ def _rows(trajectory: Trajectory) -> Replay:
 
 
 def empty(blank: Trajectory, rollouts: int) -> Replay:
-    return jax.tree.map(lambda x: jnp.zeros((rollouts * len(x), *x.shape[1:]), x.dtype), _rows(blank))
+    return jax.tree.map(
+        lambda x: jnp.zeros((rollouts * len(x), *x.shape[1:]), x.dtype), _rows(blank)
+    )
 
 
 def add(replay: Replay, trajectory: Trajectory, update: Array) -> Replay:
@@ -53,6 +55,7 @@ def sample(
     slot, input_row = jnp.arange(len(keys)), row + row // length
     taken = jax.tree.map(lambda x: x[row, slot], replay._replace(inputs=None))  # type: ignore[arg-type]
     inputs, following = (
-        jax.tree.map(lambda x, at=at: x[at, slot], replay.inputs) for at in (input_row, input_row + 1)
+        jax.tree.map(lambda x, at=at: x[at, slot], replay.inputs)
+        for at in (input_row, input_row + 1)
     )
     return taken._replace(inputs=inputs), following

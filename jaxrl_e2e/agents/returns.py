@@ -10,9 +10,7 @@ from jax import lax
 from jaxrl_e2e.types import Array, Pool
 
 
-def gae(
-    values: Array, reward: Array, discount: Array, valid: Array, trace: Array | float
-) -> Array:
+def gae(values: Array, reward: Array, discount: Array, valid: Array, trace: Array | float) -> Array:
     """Generalised advantage estimates (Schulman et al. 2016, equation 16).
 
     Added to the values they are lambda-returns; with greedy action values, Peng's Q(lambda).

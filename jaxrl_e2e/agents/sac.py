@@ -164,7 +164,9 @@ class SAC(Agent):
     def noise(self, head: Head, key: Array, length: int, clock: Clock) -> Tree:
         return head.noise(key, length), jnp.full(length, clock.steps < self.warmup_steps)
 
-    def act(self, model: Model, params: Tree, inputs: Inputs, noise: Tree) -> tuple[Array, None, None]:
+    def act(
+        self, model: Model, params: Tree, inputs: Inputs, noise: Tree
+    ) -> tuple[Array, None, None]:
         head, (noise, warming) = model.head, noise
         logits = model.apply(params, inputs, method="logits")
         action = head.sample(logits, noise)
@@ -189,7 +191,10 @@ class SAC(Agent):
         self, model: Model, params: Tree, trajectory: Trajectory, shard: Shard
     ) -> tuple[Minibatches, Diagnostics]:
         assert self.batch_size is not None and self.minibatch_size is not None
-        steps, (length, slots) = round(self.gradient_steps * self.batch_size), trajectory.valid.shape
+        steps, (length, slots) = (
+            round(self.gradient_steps * self.batch_size),
+            trajectory.valid.shape,
+        )
         share = math.ceil(self.minibatch_size / shard.total)  # Of each slot in a minibatch.
         keys, count = jax.vmap(jax.random.split, out_axes=1)(shard.keys), steps * share
         rows, following = replays.sample(shard.replay, keys[0], count, length, shard.clock.update)
@@ -228,7 +233,7 @@ class SAC(Agent):
         value, entropy = soft_value(params["critics"], batch.inputs, batch.noise[:, :, 0])
         if isinstance(model.head, BoxHead):
             q = model.apply(params, batch.inputs, batch.action, method="q")[..., 0]
-            wanted = self.entropy_per_dim * model.head.size
+            wanted = jnp.asarray(self.entropy_per_dim * model.head.size)
         else:
             taken = jax.nn.one_hot(batch.action, model.head.size)
             q = (model.apply(params, batch.inputs, None, method="q") * taken).sum(-1)

@@ -3,6 +3,7 @@
 from typing import Any
 
 import flax.linen as nn
+import jax
 import jax.numpy as jnp
 from jax import lax
 
@@ -28,7 +29,7 @@ class Conv(nn.Module):
         bias = self.param("bias", nn.initializers.zeros, (self.features,)).astype(self.dtype)
         rim = (self.size // 2,) * 2 if self.same else (0, 0)
         x = jnp.pad(x.astype(self.dtype), ((0, 0), rim, rim, (0, 0)))
-        convolve = patch_conv if self.platform == "cpu" else stock_conv
+        convolve = cpu_conv if self.platform == "cpu" else stock_conv
         return convolve(x, kernel, self.stride) + bias
 
 
@@ -37,19 +38,41 @@ def stock_conv(x: Array, kernel: Array, stride: int) -> Array:
     return lax.conv_general_dilated(x, kernel, (stride, stride), "VALID", dimension_numbers=layout)
 
 
-def patch_conv(x: Array, kernel: Array, stride: int) -> Array:
-    """The same result as one matrix product over patches.
+def cpu_conv(x: Array, kernel: Array, stride: int) -> Array:
+    """The same result, with gradients that XLA:CPU runs through its fast kernel.
 
-    Inside a loop, XLA:CPU runs a convolution's gradient through a generic kernel that is over ten
-    times slower. The gradient of a product is two more products.
+    Inside a loop that kernel serves only plain forward convolutions; the stock gradient falls to
+    a generic one that is over ten times slower.
     """
     batch, features, span = x.shape[0], kernel.shape[-1], kernel.shape[0] // stride
     height, width = x.shape[1] // stride, x.shape[2] // stride
     # Fold each stride x stride block into the channels, which leaves a stride of one.
     x = x[:, : height * stride, : width * stride].reshape(batch, height, stride, width, stride, -1)
-    x = x.swapaxes(2, 3).reshape(batch, height, width, -1)
-    kernel = kernel.reshape(span, stride, span, stride, -1).swapaxes(1, 2).reshape(-1, features)
-    height, width = height - span + 1, width - span + 1
-    shifts = [x[:, i : i + height, j : j + width] for i in range(span) for j in range(span)]
-    patches = jnp.concatenate(shifts, -1).reshape(batch * height * width, -1)
-    return (patches @ kernel).reshape(batch, height, width, features)
+    kernel = kernel.reshape(span, stride, span, stride, -1).swapaxes(1, 2)
+    return _unit_stride(
+        x.swapaxes(2, 3).reshape(batch, height, width, -1), kernel.reshape(span, span, -1, features)
+    )
+
+
+@jax.custom_batching.sequential_vmap  # A batch of kernels would make it a grouped convolution.
+def _plain(x: Array, kernel: Array) -> Array:
+    """The barriers stop XLA from folding neighbouring transposes into the convolution."""
+    x, kernel = lax.optimization_barrier((x, kernel))
+    return lax.optimization_barrier(stock_conv(x, kernel, 1))
+
+
+@jax.custom_vjp
+def _unit_stride(x: Array, kernel: Array) -> Array:
+    return _plain(x, kernel)
+
+
+def _gradients(inputs: tuple[Array, Array], upstream: Array) -> tuple[Array, Array]:
+    x, kernel = inputs
+    rim = (len(kernel) - 1,) * 2
+    of_x = _plain(jnp.pad(upstream, ((0, 0), rim, rim, (0, 0))), jnp.flip(kernel, (0, 1)).mT)
+    # With batch and channels exchanged, the upstream gradient is itself a kernel.
+    of_kernel = _plain(x.swapaxes(0, 3), jnp.moveaxis(upstream, 0, 2))
+    return of_x, jnp.moveaxis(of_kernel, 0, 2)
+
+
+_unit_stride.defvjp(lambda *inputs: (_plain(*inputs), inputs), _gradients)

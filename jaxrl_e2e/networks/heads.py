@@ -56,7 +56,9 @@ class DiscreteHead:
         return self.sample(jnp.where(logits > ILLEGAL, 0.0, ILLEGAL), noise)
 
     def to_env(self, action: Array) -> Array:
-        action = action.reshape(*action.shape[:-1], *self.space.shape) if self.space.shape else action
+        action = (
+            action.reshape(*action.shape[:-1], *self.space.shape) if self.space.shape else action
+        )
         return action + self.space.start.astype(np.int32)
 
 
@@ -88,7 +90,7 @@ class BoxHead:
         low, high = np.where(space.bounded, space.low, -1), np.where(space.bounded, space.high, 1)
         action = action.reshape(*action.shape[:-1], *space.shape)
         action = np.float32((high + low) / 2) + np.float32((high - low) / 2) * action
-        return jnp.clip(action, *np.float32(np.clip([space.low, space.high], -largest, largest)))
+        return jnp.clip(action, *np.clip([space.low, space.high], -largest, largest).astype("f4"))
 
 
 Head = DiscreteHead | BoxHead

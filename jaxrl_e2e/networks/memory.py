@@ -25,7 +25,7 @@ class Memory(nn.Module):
             pair, output = cell(tuple(jnp.split(memory, 2, -1)), features)
             return jnp.concatenate(pair, -1), output
 
-        assert inputs.memory is not None
+        assert inputs.memory is not None and inputs.first is not None
         cell_type = nn.GRUCell if self.kind == "gru" else nn.OptimizedLSTMCell
         cell = cell_type(self.size, dtype=self.dtype, name="cell")
         unroll = nn.scan(step, variable_broadcast="params", split_rngs={"params": False})

@@ -4,6 +4,7 @@ import dataclasses
 from typing import Any, NamedTuple
 
 import distrax
+import jax
 import jax.numpy as jnp
 import numpy as np
 
@@ -56,15 +57,19 @@ class Model:
 
     def _prepare(self, inputs: Inputs) -> Inputs:
         space = self.network.architecture.observation_space
-        return inputs._replace(observation=spaces.map_leaves(self._floats, space, inputs.observation))
+        return inputs._replace(
+            observation=spaces.map_leaves(self._floats, space, inputs.observation)
+        )
 
     def _floats(self, path: str, space: Any, x: Array) -> Array:
         if isinstance(space, spaces.Discrete):  # One-hot codes, end to end.
             n = space.n.ravel()
+            flat = x.reshape(*x.shape[:2], n.size)
+            if (n == n[0]).all():
+                return jax.nn.one_hot(flat - space.start.ravel(), n[0]).reshape(*x.shape[:2], -1)
             part = np.repeat(np.arange(n.size), n)
             value = np.arange(space.size) - (np.cumsum(n) - n - space.start.ravel())[part]
-            flat = x.reshape(*x.shape[:2], n.size)
-            return ((flat[..., part] if n.size > 1 else flat) == value).astype(jnp.float32)
+            return (flat[..., part] == value).astype(jnp.float32)
         if path in self.scalers:
             return self.scalers[path](x)
         if space.stored_dtype == np.uint8:

@@ -128,7 +128,9 @@ class Lesson:
 
     def steps(self, work: Work, index: Array) -> Work:
         """One gradient step for each row of `index`."""
-        return lax.scan(lambda work, i: (self.apply(work, self.gradient(work, i)), None), work, index)[0]
+        return lax.scan(
+            lambda work, i: (self.apply(work, self.gradient(work, i)), None), work, index
+        )[0]
 
     def _rates(self) -> Any:
         rates, default = self.agent.learning_rates(), self.agent.learning_rate
@@ -141,7 +143,9 @@ class Lesson:
 
 def begin(learner: Learner, diagnostics: int) -> Work:
     weights = ravel_pytree(learner.params)[0]
-    return Work(weights, learner.optimizer, learner.target, jnp.zeros(1 + diagnostics), jnp.zeros(2))
+    return Work(
+        weights, learner.optimizer, learner.target, jnp.zeros(1 + diagnostics), jnp.zeros(2)
+    )
 
 
 def end(learner: Learner, work: Work, names: list[str]) -> tuple[Learner, Metrics]:

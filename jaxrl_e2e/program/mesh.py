@@ -26,7 +26,8 @@ def build(devices: Sequence[Any], members: int, envs: int, asked: str | None, us
     ]
     if not fitting:
         raise UsageError(
-            f"{members} members of {envs} envs cannot be spread evenly over {len(hosts)} processes. "
+            f"{members} members of {envs} envs cannot be spread evenly over {len(hosts)} "
+            "processes. "
             f"Make --num_seeds or --num_envs a multiple of {len(hosts)}."
         )
     worthwhile = [shape for shape in fitting if shape[1] <= useful]
@@ -43,6 +44,10 @@ def build(devices: Sequence[Any], members: int, envs: int, asked: str | None, us
             )
     used = [device for own in hosts.values() for device in own[: math.prod(shape) // len(hosts)]]
     return Mesh(np.array(used).reshape(shape), ("member", "data"))
+
+
+def name_of(mesh: Mesh) -> str:
+    return "x".join(map(str, mesh.devices.shape))
 
 
 def parse(text: str) -> tuple[int, int]:

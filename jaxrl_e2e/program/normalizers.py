@@ -2,6 +2,7 @@
 
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import lax
 
@@ -17,7 +18,7 @@ REWARD_CLIP = 10.0
 class Moments(NamedTuple):
     """Totals, because after billions of samples a batch moves them by less than a rounding step."""
 
-    count: Total
+    samples: Total
     mean: Total
     variance: Total
 
@@ -25,24 +26,33 @@ class Moments(NamedTuple):
     def near(cls, guess: Array) -> "Moments":
         """No samples yet. Deviations are squared about the mean, so it starts near the data."""
         zeros = Total.zeros(guess.shape)
-        return cls(Total.zeros(()), zeros._replace(high=jnp.nan_to_num(guess, posinf=0, neginf=0)), zeros)
+        return cls(
+            Total.zeros(()), zeros._replace(high=jnp.nan_to_num(guess, posinf=0, neginf=0)), zeros
+        )
 
     def merge(self, x: Array, valid: Array, pool: Pool) -> "Moments":
         """Add the valid rows of [T, N, ...] (Chan et al. 1979)."""
 
-        def sums(rows: Array, valid: Array) -> Array:
-            weight = valid.reshape(-1, *[1] * self.mean.high.ndim)
-            deviation = jnp.where(weight, rows.astype(jnp.float32) - self.mean.high, 0.0)
-            return jnp.stack([deviation.sum(0), (deviation**2).sum(0)])
+        def powers(row: Array, valid: Array) -> Array:
+            deviation = jnp.where(valid, row.astype(jnp.float32) - self.mean.high, 0.0)
+            return jnp.stack([deviation, deviation**2])
 
-        if self.mean.high.size > 1024:  # A step at a time, or all frames become floats at once.
+        def at_once(*rows: Array) -> Array:
+            return jax.vmap(powers)(*rows).sum(0)
+
+        def in_turn(*rows: Array) -> Array:
+            """XLA:CPU would write out every frame as floats, then sum them against the grain."""
             start = jnp.zeros((2, *self.mean.high.shape))
-            both, _ = lax.scan(lambda total, row: (total + sums(*row), None), start, (x, valid))
+            return lax.scan(lambda total, row: (total + powers(*row), None), start, rows)[0]
+
+        rows = x.reshape(valid.size, *x.shape[2:]), valid.ravel()
+        if self.mean.high.size > 256:
+            both = lax.platform_dependent(*rows, cpu=in_turn, default=at_once)
         else:
-            both = sums(x.reshape(valid.size, *x.shape[2:]), valid)
+            both = at_once(*rows)
         both, n = pool((both, valid.sum(dtype=jnp.float32)))
         offset, square = both / jnp.maximum(n, 1.0)
-        count, shift = self.count.add(n), offset - self.mean.low
+        count, shift = self.samples.add(n), offset - self.mean.low
         share = n / jnp.maximum(count.high, 1.0)
         variance = jnp.maximum(square - offset**2, 0.0) + (1 - share) * shift**2
         return Moments(
@@ -52,7 +62,7 @@ class Moments(NamedTuple):
         )
 
     def scale(self, epsilon: Any) -> Array:
-        variance = jnp.where(self.count.high > 0, jnp.maximum(self.variance.high, 0.0), 1.0)
+        variance = jnp.where(self.samples.high > 0, jnp.maximum(self.variance.high, 0.0), 1.0)
         return lax.rsqrt(variance + epsilon)
 
 
@@ -81,7 +91,9 @@ def merge_observations(
     agent: Agent, space: spaces.Space, moments: dict[str, Moments], rollout: Trajectory, pool: Pool
 ) -> dict[str, Moments]:
     parts = _boxes(agent, space, rollout.inputs.observation)
-    return moments | {path: moments[path].merge(x, rollout.valid, pool) for path, x in parts.items()}
+    return moments | {
+        path: moments[path].merge(x, rollout.valid, pool) for path, x in parts.items()
+    }
 
 
 def merge_returns(

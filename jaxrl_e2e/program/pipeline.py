@@ -31,17 +31,18 @@ def overlap(
     assert isinstance(env, HostedEnv)
     _, count, width = index.shape
 
-    def step(carry: Carry, draw: Tree, index: Array, learn: Callable[[Array], Any]) -> Tree:
+    def step(carry: Carry, xs: Tree, learn: Callable[[Array], Any]) -> Tree:
+        draw, index = xs
         carry, decision = rollout.send(carry, draw)
-        learned = learn(index + (carry.env.index[0] < 0))  # Adds zero, but only after `send`.
-        witness = sum(x.reshape(len(x), -1)[:, 0].sum() for x in jax.tree.leaves(learned))
+        learned = learn(index + (carry.env.pool[0] < 0))  # Adds zero, but only after `send`.
+        witness = jnp.stack([x.ravel()[-1] for x in jax.tree.leaves(learned)]).sum()
         carry, result = rollout.recv(carry._replace(env=env.after(carry.env, witness)))
         return (carry, learned), (decision, result)
 
     def whole_steps(state: Tree, xs: Tree) -> Tree:
         """One env step around one or more gradient steps."""
         carry, work = state
-        return step(carry, *xs, lambda i: teach(Lesson.steps, work, i))
+        return step(carry, xs, lambda i: teach(Lesson.steps, work, i))
 
     def sliced_step(state: Tree, xs: Tree) -> Tree:
         """One gradient step, spread over several env steps."""
@@ -49,7 +50,7 @@ def overlap(
 
         def one_slice(inner: Tree, xs: Tree) -> Tree:
             carry, total = inner
-            return step(carry, *xs, lambda i: learner.add(total, teach(Lesson.gradient, work, i)))
+            return step(carry, xs, lambda i: learner.add(total, teach(Lesson.gradient, work, i)))
 
         (carry, total), steps = lax.scan(one_slice, (carry, teach(Lesson.nothing, work)), xs)
         return (carry, teach(Lesson.apply, work, total)), steps

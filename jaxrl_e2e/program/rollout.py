@@ -121,7 +121,9 @@ class Rollout:
                 assert isinstance(self.env.action_space, spaces.Discrete)
                 stuck = valid & spaces.leaves_no_choice(self.env.action_space, previous.action_mask)
             score = trajectory.reward if results.score is None else results.score
-            over, was_over = (t.done if t.game_over is None else t.game_over for t in (results, previous))
+            over, was_over = (
+                t.done if t.game_over is None else t.game_over for t in (results, previous)
+            )
             return trajectory, Outcomes(score, ~was_over, over, stuck, results.info or {})
 
         steps = jax.tree.map(lambda x: x.swapaxes(0, 1), steps)

@@ -60,14 +60,20 @@ def rehearse(env: Env, agent: Agent, model: Model, hyper: list[str]) -> Shapes:
         keys, clock = jax.random.split(key, slots), Clock(jnp.int32(0), *jnp.zeros(2))
         noise = jax.vmap(lambda key: traced.noise(model.head, key, 1, clock), out_axes=1)(keys)
         action, record, _ = traced.act(bound, params, inputs, noise)
-        row = inputs._replace(memory=None), action, record, timestep.reward[None], timestep.done[None]
+        row = (
+            inputs._replace(memory=None),
+            action,
+            record,
+            timestep.reward[None],
+            timestep.done[None],
+        )
         *rows, flags = jax.tree.map(lambda x: jnp.repeat(x, length, 0), row)
         rows[0] = rows[0]._replace(memory=inputs.memory)
         trajectory = Trajectory(*rows, flags, flags, inputs)  # type: ignore[call-arg]
         replay = traced.init_replay(trajectory)
         shard = Shard(keys, jnp.int32(0), slots, lambda x: x, clock, replay)
         batches, noted = traced.prepare(bound, params, trajectory, shard)
-        batch = jax.tree.map(lambda x: x[:, batches.index[0]], batches.data)
+        batch = jax.tree.map(lambda x: x[:, batches.columns[0]], batches.data)
         info = {key: trajectory.reward for key in env.info_keys}
         outcomes = statistics.Outcomes(trajectory.reward, flags, flags, flags, info)
         names["played"] = list(statistics.tally(statistics.Games.fresh((slots,)), outcomes)[1])

@@ -5,7 +5,6 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 from jax import lax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
@@ -14,11 +13,6 @@ from jaxrl_e2e.program.update import Update
 from jaxrl_e2e.types import Array, Tree
 
 _ALL, _MEMBER = PartitionSpec(), PartitionSpec("member")
-# By default XLA:CPU aborts when one device waits 40 s for another, as it may for a slow simulator.
-_CPU_OPTIONS: dict[str, Any] = {
-    "xla_cpu_collective_call_warn_stuck_seconds": 10**6,
-    "xla_cpu_collective_call_terminate_timeout_seconds": 10**6,
-}
 
 
 class ShardedProgram:
@@ -31,20 +25,21 @@ class ShardedProgram:
 
     def spread(self, f: Callable[..., State], specs: Tree, donate: bool = False) -> Any:
         # check_vma would reject envs and callbacks, and sum gradients a second time.
-        mapped = jax.shard_map(f, mesh=self.mesh, in_specs=specs, out_specs=PARTITION, check_vma=False)
+        mapped = jax.shard_map(
+            f, mesh=self.mesh, in_specs=specs, out_specs=PARTITION, check_vma=False
+        )
         place = functools.partial(jax.tree.map, lambda spec: NamedSharding(self.mesh, spec))
-        on_cpu = self.mesh.devices.flat[0].platform == "cpu"
         return jax.jit(
             mapped,
             in_shardings=place(specs),
             out_shardings=place(PARTITION),
             donate_argnums=(0,) if donate else (),
-            compiler_options=_CPU_OPTIONS if on_cpu else None,
+            compiler_options=self.update.tactics.compiler_options,
         )
 
-    def _chunk(self, state: State, start: Array, stop: Array, schedule: Array, clear: Array) -> State:
+    def _chunk(
+        self, state: State, start: Array, stop: Array, schedule: Array, clear: Array
+    ) -> State:
         """Updates `start` to `stop`. `clear` first empties the sums, which have been logged."""
-        sums = jax.tree.map(lambda x: jnp.where(clear, 0.0, x), state.members.sums)
-        state = state._replace(members=state.members._replace(sums=sums))
-        clock = self.update.clock
+        clock, state = self.update.clock, state.cleared(clear)
         return lax.fori_loop(start, stop, lambda i, s: self.update(s, clock(i, schedule)), state)

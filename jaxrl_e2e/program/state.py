@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+import jax.numpy as jnp
 from jax.sharding import PartitionSpec
 
 from jaxrl_e2e.program.normalizers import Moments
@@ -47,6 +48,11 @@ class State(NamedTuple):
     actors: Actors
     pending: Trajectory | None  # [M, T, N, ...] At lag 1, the rollout still to be learned from.
     replay: Tree  # [M, rows, N, ...]
+
+    def cleared(self, logged: Array | bool) -> "State":
+        """With empty sums if they have been logged."""
+        sums = Total(*(jnp.where(logged, 0.0, part) for part in self.members.sums))
+        return self._replace(members=self.members._replace(sums=sums))
 
 
 _TIME_MAJOR = PartitionSpec("member", None, "data")

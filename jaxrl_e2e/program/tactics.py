@@ -1,7 +1,7 @@
-"""Choices that change speed but not results. The CPU's figures are measured, the others reasoned."""
+"""Choices that change speed, not results. The CPU's are measured, the others reasoned."""
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from jaxrl_e2e import spaces
 from jaxrl_e2e.networks.model import Model
@@ -13,6 +13,7 @@ class Tactics(NamedTuple):
     slice_samples: int  # The most samples whose gradient is taken at once.
     unit_samples: int  # The fewest that the pipeline may take at once.
     split_samples: int  # The fewest per minibatch that repay a device's share of the pooling.
+    compiler_options: dict[str, Any]
 
 
 def tactics_for(model: Model, weights: int) -> Tactics:
@@ -22,7 +23,14 @@ def tactics_for(model: Model, weights: int) -> Tactics:
     work = weights + (200 * inputs if convolves else 0)  # Roughly, products per sample.
     if architecture.platform != "cpu":
         least = math.ceil(3e8 / work)
-        return Tactics(False, False, max(2**27 // inputs, 1), least, min(least, 1024))
+        return Tactics(False, False, max(2**27 // inputs, 1), least, min(least, 1024), {})
     # Slices keep the activations in the cache.
-    most = max(2**16 // inputs, 16) if convolves else 512
-    return Tactics(work > 10**5, True, most, min(most, 16), math.ceil(8e6 / work))
+    most = max(2**17 // inputs, 64) if convolves else 512
+    options: dict[str, Any] = {
+        # By default XLA aborts when one device waits 40 s for another, as for a slow simulator.
+        "xla_cpu_collective_call_warn_stuck_seconds": 10**6,
+        "xla_cpu_collective_call_terminate_timeout_seconds": 10**6,
+    }
+    if convolves:  # YNNPACK's kernels win on dense layers, and Eigen's on convolutions.
+        options["xla_cpu_experimental_ynn_fusion_type"] = ""
+    return Tactics(work > 10**5, True, most, min(most, 16), math.ceil(8e6 / work), options)

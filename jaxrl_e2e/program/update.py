@@ -104,10 +104,10 @@ class Update:
         if state.pending is not None and isinstance(self.env, HostedEnv):
             unit = max(self.tactics.unit_samples // self.shapes.sequence, 1)
             carry, steps, work = pipeline.overlap(
-                rollout, carry, draws, teach, work, batches.index, unit
+                rollout, carry, draws, teach, work, batches.columns, unit
             )
         else:
-            work = teach(Lesson.steps, work, batches.index)
+            work = teach(Lesson.steps, work, batches.columns)
             if state.pending is not None:
                 carry, steps = rollout.scan(carry, draws)
         if state.pending is not None:
@@ -134,7 +134,11 @@ class Update:
     ) -> Tree:
         """Rewards are scaled by moments that include them; observations as when acting."""
         moments, discounted = normalizers.merge_returns(
-            self.agent.replace(**member.hyper), member.learner.moments, discounted, trajectory, self.pool
+            self.agent.replace(**member.hyper),
+            member.learner.moments,
+            discounted,
+            trajectory,
+            self.pool,
         )
         member = member._replace(learner=member.learner._replace(moments=moments))
         agent, model = per.bind(self.agent, self.model, member)
@@ -157,7 +161,9 @@ class Update:
 
         def one(member: Member, data: Any, *args: Tree) -> Any:
             agent, model = per.bind(self.agent, self.model, member)
-            return method(Lesson(agent, model, member.learner, data, clock, self.pool, width), *args)
+            return method(
+                Lesson(agent, model, member.learner, data, clock, self.pool, width), *args
+            )
 
         return per.each(one, members, batches.data, *args, in_turn=self.tactics.learn_in_turn)
 

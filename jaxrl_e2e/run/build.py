@@ -35,7 +35,9 @@ def single_update(plan: Plan, platform: str) -> Update:
     env, agent = plan.env, plan.agent
     samples = plan.batch_size * env.num_agents
     if samples >= 2**31:
-        size = readable_bytes(samples * (4 + nbytes(env.example.observation) / len(env.example.reward)))
+        size = readable_bytes(
+            samples * (4 + nbytes(env.example.observation) / len(env.example.reward))
+        )
         raise UsageError(
             f"A rollout of {samples:,} samples would need over {size} of memory. "
             "Lower --num_envs or --rollout_length."
@@ -47,30 +49,44 @@ def single_update(plan: Plan, platform: str) -> Update:
 
 def program(plan: Plan, devices: Sequence[Any]) -> ShardedProgram:
     update = single_update(plan, devices[0].platform)
-    shapes, bridge, envs = update.shapes, bridge_of(plan), plan.agent.num_envs
-    columns = shapes.minibatches.index.shape[1]
+    shapes, envs = update.shapes, plan.agent.num_envs
+    columns = shapes.minibatches.columns.shape[1]
     useful = min(columns, max(columns * shapes.sequence // update.tactics.split_samples, 1))
     mesh = meshes.build(devices, plan.num_members, envs, plan.options.mesh, useful)
     update = Update(plan.env, plan.agent, update.model, shapes, update.tactics, mesh.shape["data"])
     if not plan.options.target:
         _check_memory(plan, update, mesh)
-    if bridge is not None:
+    staff(plan, max(sum(d.process_index == jax.process_index() for d in mesh.devices.flat), 1))
+    return ShardedProgram(update, mesh)
+
+
+def staff(plan: Plan, devices: int) -> None:
+    """Share this process's workers among the pools of its devices."""
+    if (bridge := bridge_of(plan)) is not None:
         workers = plan.options.env_workers
         workers = hardware.usable_cores() if workers is None else workers
-        bridge.workers = workers and max(workers // max(len(mesh.local_devices), 1), 1)
-        bridge.timeout, bridge.rollout_length = plan.options.env_timeout, shapes.trajectory.valid.shape[0]
+        bridge.workers, bridge.devices = workers and max(workers // devices, 1), devices
+        bridge.timeout, bridge.rollout_length = (
+            plan.options.env_timeout,
+            plan.flags["rollout_length"],
+        )
         if isinstance(bridge, PythonBridge) and bridge.workers:
             bridge.check_portable()
-    return ShardedProgram(update, mesh)
 
 
 def _check_memory(plan: Plan, update: Update, mesh: Any) -> None:
     """A lower bound from shapes alone, so that the answer comes before any compiling."""
     shapes, members = update.shapes, plan.num_members
     parts = {
-        "rollout": (nbytes(shapes.trajectory) * (2 + plan.agent.policy_lag), "--num_envs or --rollout_length"),
+        "rollout": (
+            nbytes(shapes.trajectory) * (2 + plan.agent.policy_lag),
+            "--num_envs or --rollout_length",
+        ),
         "replay buffer": (nbytes(shapes.replay), "--replay_size"),
-        "network with its optimiser": (nbytes(shapes.params) * 6 * mesh.shape["data"], "--hidden_sizes"),
+        "network with its optimiser": (
+            nbytes(shapes.params) * 6 * mesh.shape["data"],
+            "--hidden_sizes",
+        ),
     }
     needed = sum(size for size, _ in parts.values()) * members / mesh.size
     available = hardware.memory_per_device(mesh.local_devices)
@@ -80,14 +96,16 @@ def _check_memory(plan: Plan, update: Update, mesh: Any) -> None:
         raise UsageError(
             f"The {name} is too large for memory: it needs {readable_bytes(size * members)}"
             + (f" for {members} members" if members > 1 else "")
-            + f", and this process's devices have {readable_bytes(available * count)}. Lower {flags}"
-            + (", or --num_seeds." if members > 1 else ".")
+            + f", and this process's devices have {readable_bytes(available * count)}. Lower "
+            f"{flags}" + (", or --num_seeds." if members > 1 else ".")
         )
 
 
 def init_arguments(plan: Plan, update: int) -> tuple[Any, ...]:
     members = plan.members()
-    hyper = {name: np.array([m["hyper"][name] for m in members], np.float32) for name in plan.floats}
+    hyper = {
+        name: np.array([m["hyper"][name] for m in members], np.float32) for name in plan.floats
+    }
     seeds = np.array([member["seed"] for member in members], np.int32)
     return np.arange(len(members), dtype=np.int32), seeds, hyper, np.int32(update)
 
@@ -98,19 +116,25 @@ def chunk_arguments(plan: Plan, start: int, stop: int, clear: bool) -> tuple[Any
 
 def compile_both(plan: Plan, program: ShardedProgram) -> tuple[Any, Any]:
     """The executables of `init` and `chunk`. The first compiles while the second is traced."""
-
-    def abstract(tree: Tree) -> Tree:
-        return jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), tree)
-
     lowered = program.init.lower(*abstract(init_arguments(plan, 0)))
     with concurrent.futures.ThreadPoolExecutor(1) as thread:
         init = thread.submit(lowered.compile)
-        chunk = program.chunk.lower(abstract(lowered.out_info), *abstract(chunk_arguments(plan, 0, 0, False)))
-        compiled = chunk.compile()
-    return init.result(), compiled
+        chunk = trace_chunk(plan, program, lowered.out_info).lower().compile()
+    return init.result(), chunk
+
+
+def trace_chunk(plan: Plan, program: ShardedProgram, state: Tree = None) -> Any:
+    state = state or program.init.eval_shape(*abstract(init_arguments(plan, 0)))
+    return program.chunk.trace(*abstract((state, *chunk_arguments(plan, 0, 0, False))))
+
+
+def abstract(tree: Tree) -> Tree:
+    return jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), tree)
 
 
 def first_state(plan: Plan, program: ShardedProgram, init: Any, update: int) -> Tree:
     *per_member, number = init_arguments(plan, update)
     sharding = NamedSharding(program.mesh, PartitionSpec("member"))
-    return jax.block_until_ready(init(*jax.tree.map(lambda x: cluster.put(x, sharding), per_member), number))
+    return jax.block_until_ready(
+        init(*jax.tree.map(lambda x: cluster.put(x, sharding), per_member), number)
+    )

@@ -4,6 +4,7 @@ orbax restores a flipped bit in silence, and takes an empty folder for a checkpo
 to a staging folder, which gets its step's name only after every file has been hashed and synced.
 """
 
+import functools
 import hashlib
 import json
 import logging
@@ -13,7 +14,7 @@ import threading
 import urllib.parse
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import jax
 import numpy as np
@@ -55,9 +56,21 @@ def named(tree: Tree, prefix: str) -> dict[str, Any]:
 
     def name(path: Any) -> str:
         parts = (jax.tree_util.keystr((part,), simple=True) for part in path)
-        return ".".join([prefix, *(urllib.parse.quote(p, safe="").replace(".", "%2E") for p in parts)])
+        return ".".join(
+            [prefix, *(urllib.parse.quote(p, safe="").replace(".", "%2E") for p in parts)]
+        )
 
     return {name(path): leaf for path, leaf in jax.tree.leaves_with_path(tree)}
+
+
+def nested(arrays: Mapping[str, Any], prefix: str) -> dict[str, Any]:
+    """The inverse of `named`, for a tree of dicts."""
+    tree: dict[str, Any] = {}
+    for name, x in arrays.items():
+        if name.startswith(f"{prefix}."):
+            *path, last = map(urllib.parse.unquote, name[len(prefix) + 1 :].split("."))
+            functools.reduce(lambda node, key: node.setdefault(key, {}), path, tree)[last] = x
+    return tree
 
 
 def steps_in(run_dir: Path) -> list[int]:
@@ -70,7 +83,7 @@ def _hash(path: Path, sync: bool = False) -> str:
     with open(path, "r+b" if sync else "rb") as file:
         if sync:
             os.fsync(file.fileno())
-        return hashlib.file_digest(file, "sha256").hexdigest()
+        return hashlib.file_digest(cast(Any, file), "sha256").hexdigest()
 
 
 def _seal(body: Any) -> str:
@@ -135,7 +148,9 @@ class Saver:
         self.failure: str | None = None  # Of the latest save.
         logging.getLogger("absl").setLevel(logging.CRITICAL)  # orbax's own account of each save.
 
-    def save(self, step: int, arrays: dict[str, Any], progress: dict[str, Any], first: Callable[[], None]) -> None:
+    def save(
+        self, step: int, arrays: dict[str, Any], progress: dict[str, Any], first: Callable[[], None]
+    ) -> None:
         """Returns once the arrays are off the devices. `first` makes the logs durable."""
         import orbax.checkpoint as ocp
 
@@ -177,7 +192,11 @@ class Saver:
         self._staging.mkdir()
 
     def _commit(self, path: Path, progress: dict[str, Any], listing: dict[str, Any]) -> None:
-        files = {f.relative_to(path).as_posix(): _hash(f, sync=True) for f in path.rglob("*") if f.is_file()}
+        files = {
+            f.relative_to(path).as_posix(): _hash(f, sync=True)
+            for f in path.rglob("*")
+            if f.is_file()
+        }
         body = directory.plain({"progress": progress, "arrays": listing, "files": files})
         directory.write_json(path / MANIFEST, body | {"sha256": _seal(body)})
         folder = self._run_dir / FOLDER
@@ -186,5 +205,7 @@ class Saver:
             os.replace(folder / path.name, self._staging / "replaced")
         os.replace(path, folder / path.name)
         directory.write_json(self._run_dir / NEWEST, int(path.name))
-        for old in steps_in(self._run_dir)[self._keep :]:  # A rename, so that none is left half gone.
+        for old in steps_in(self._run_dir)[
+            self._keep :
+        ]:  # A rename, so that none is left half gone.
             os.replace(folder / str(old), self._staging / f"old_{old}")

@@ -33,10 +33,14 @@ def slurm_gpus(environment: Mapping[str, str]) -> tuple[int, ...] | None:
     if "SLURM_JOB_ID" not in environment or not visible:
         return None
     counts = []  # From a list such as "2(x3),1".
-    for tasks, repeat in re.findall(r"(\d+)(?:\(x(\d+)\))?", environment.get("SLURM_STEP_TASKS_PER_NODE", "1")):
+    for tasks, repeat in re.findall(
+        r"(\d+)(?:\(x(\d+)\))?", environment.get("SLURM_STEP_TASKS_PER_NODE", "1")
+    ):
         counts += [int(tasks)] * int(repeat or 1)
     tasks = counts[min(int(environment.get("SLURM_NODEID", 0)), len(counts) - 1)]
-    bound = "SLURM_GPUS_PER_TASK" in environment or "gpu" in environment.get("SLURM_TRES_PER_TASK", "")
+    bound = "SLURM_GPUS_PER_TASK" in environment or "gpu" in environment.get(
+        "SLURM_TRES_PER_TASK", ""
+    )
     if bound or len(visible) < max(int(environment.get("SLURM_GPUS_ON_NODE", 0)), tasks):
         tasks = 1
     share = len(visible) // tasks  # Tasks that all see the node's GPUs divide them.
@@ -106,7 +110,9 @@ def _await(host: str, port: int, seconds: float) -> None:
 
 def check_joined(placement: Placement) -> None:
     if _asked(placement) and not jax.distributed.is_initialized():
-        raise UsageError("JAX had already started, so this process cannot join others. Train first.")
+        raise UsageError(
+            "JAX had already started, so this process cannot join others. Train first."
+        )
 
 
 def gather_numbers(numbers: list[float]) -> np.ndarray:

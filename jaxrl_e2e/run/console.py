@@ -34,7 +34,11 @@ def table(rows: Sequence[Sequence[Any]]) -> str:
 def closing_table(members: list[dict[str, Any]]) -> str:
     """One line for each setting of the hyperparameters."""
     swept = [n for n in members[0]["hyper"] if len({m["hyper"][n] for m in members}) > 1]
-    key = "episode_return" if any(m["episode_return"] is not None for m in members) else "reward_per_step"
+    key = (
+        "episode_return"
+        if any(m["episode_return"] is not None for m in members)
+        else "reward_per_step"
+    )
     groups: dict[tuple[float, ...], list[dict[str, Any]]] = {}
     for member in members:
         groups.setdefault(tuple(member["hyper"][name] for name in swept), []).append(member)
@@ -57,35 +61,46 @@ class Console:
     def __init__(self, silent: bool):
         self.silent = silent
         self._bar: Any = None
-        self._score = "return -"
+        self._score, self._has_return = "return -", False
         self._started = self._printed = time.monotonic()
 
     def say(self, message: str) -> None:
         if not self.silent:
             tqdm.tqdm.write(message, sys.stdout)
             sys.stdout.flush()
+            self._printed = time.monotonic()
 
     def note_rows(self, rows: list[Row]) -> None:
-        for name, label in (("episode_return", "return"), ("reward_per_step", "reward per step")):
-            values = [row[name] for row in rows if row[name] is not None]
-            if values and (label == "return" or not self._score.startswith("return ") or self._score == "return -"):
-                self._score = f"{label} {number(iqm(values))}"
-                return
+        """Show the latest return, or reward per step until an episode has ended."""
+        self._has_return |= any(row["episodes"] for row in rows)
+        name = "episode_return" if self._has_return else "reward_per_step"
+        if values := [row[name] for row in rows if row[name] is not None]:
+            self._score = (
+                f"{'return' if self._has_return else 'reward per step'} {number(iqm(values))}"
+            )
 
     def progress(self, step: int, total: int, rate: float, members: int, frames: int) -> None:
         """`rate` is one member's steps per second."""
-        speed = f"{count(rate * members)} steps/s" + (f", {count(rate * members * frames)} frames/s" * (frames > 1))
+        speed = f"{count(rate * members)} steps/s" + (
+            f", {count(rate * members * frames)} frames/s" * (frames > 1)
+        )
         left = tqdm.tqdm.format_interval((total - step) / rate)
-        text, now = f"{count(step)}/{count(total)} steps, {speed}, {self._score}, {left} left", time.monotonic()
+        text, now = (
+            f"{count(step)}/{count(total)} steps, {speed}, {self._score}, {left} left",
+            time.monotonic(),
+        )
         if not self.silent and sys.stderr.isatty():
             if self._bar is None:
                 layout = "{percentage:3.0f}%|{bar}| {desc}"
-                self._bar = tqdm.tqdm(total=total, initial=step, bar_format=layout, dynamic_ncols=True)
+                self._bar = tqdm.tqdm(
+                    total=total, initial=step, bar_format=layout, dynamic_ncols=True
+                )
             self._bar.set_description_str(text, refresh=False)
             self._bar.update(step - self._bar.n)
-        elif step == total or now - self._printed > min(max(LINE_SECONDS, (now - self._started) / 10), 60):
+        elif step == total or now - self._printed > min(
+            max(LINE_SECONDS, (now - self._started) / 10), 60
+        ):
             self.say(f"{100 * step // total:3d}%  {text}")
-            self._printed = now
 
     def close(self) -> None:
         if self._bar is not None:

@@ -24,7 +24,11 @@ _HARMLESS = {_LOCK, f".{CONFIG}.partial", ".DS_Store", "Thumbs.db", "desktop.ini
 
 def plain(value: Any) -> Any:
     """A value as strict JSON holds it."""
-    if isinstance(value, np.ndarray | np.generic) or hasattr(value, "__jax_array__") or hasattr(value, "tolist"):
+    if (
+        isinstance(value, np.ndarray | np.generic)
+        or hasattr(value, "__jax_array__")
+        or hasattr(value, "tolist")
+    ):
         value = value.tolist()
     if isinstance(value, dict):
         return {str(key): plain(part) for key, part in value.items()}
@@ -98,7 +102,9 @@ def stored_config(folder: Path) -> dict[str, Any] | None:
 
 
 def new_folder(env: str, agent: str) -> str:
-    words = (re.sub(r"[^\w.-]+", "_", re.split(r"[/:\\ ]", name)[-1]).strip("_") for name in (env, agent))
+    words = (
+        re.sub(r"[^\w.-]+", "_", re.split(r"[/:\\ ]", name)[-1]).strip("_") for name in (env, agent)
+    )
     base = Path("runs", "_".join([*words, time.strftime("%Y%m%d-%H%M%S")])).absolute()
     for number in range(1, 10**6):
         folder = base if number == 1 else base.with_name(f"{base.name}_{number}")

@@ -10,7 +10,9 @@ from absl import flags
 from jaxrl_e2e.errors import UsageError
 from jaxrl_e2e.settings import Setting
 
-_PLAIN = str.maketrans({"\u00a0": " ", "\u200b": "", "\ufeff": "", "\u2212": "-"} | dict.fromkeys("“”", '"'))
+_PLAIN = str.maketrans(
+    {"\u00a0": " ", "\u200b": "", "\ufeff": "", "\u2212": "-"} | dict.fromkeys("“”", '"')
+)
 
 
 def expand(arguments: Sequence[str], within: tuple[Path, ...] = ()) -> list[str]:
@@ -47,7 +49,11 @@ def read(path: Path) -> list[str]:
         if not line or line.startswith(("#", "//")):
             continue
         # Drop a trailing comment, and the backslash of a command that was pasted from a shell.
-        line = re.sub(r"""\s+(#[^"']*|\\)$""", "", line) if "{" in line else re.sub(r"\s+(#.*|\\)$", "", line)
+        line = (
+            re.sub(r"""\s+(#[^"']*|\\)$""", "", line)
+            if "{" in line
+            else re.sub(r"\s+(#.*|\\)$", "", line)
+        )
         match = re.fullmatch(r"(--?\w+)(?:(?:\s*=\s*|\s+)(.*))?", line)
         if not match or re.search(r"(^|\s)--\w+", match[2] or ""):
             raise UsageError(f"{path}, line {number}: expected one --flag=value, not {line!r:.80}.")
@@ -58,7 +64,9 @@ def read(path: Path) -> list[str]:
     return arguments
 
 
-def parse(arguments: Sequence[str], settings: Mapping[str, Setting]) -> tuple[dict[str, str], list[str]]:
+def parse(
+    arguments: Sequence[str], settings: Mapping[str, Setting]
+) -> tuple[dict[str, str], list[str]]:
     """The values given for these settings, and the arguments that are left."""
     values = flags.FlagValues()
     values.set_gnu_getopt(True)
@@ -69,7 +77,7 @@ def parse(arguments: Sequence[str], settings: Mapping[str, Setting]) -> tuple[di
         rest = values(["", *arguments], known_only=True)[1:]
     except flags.Error as error:
         raise UsageError(f"{str(error).removeprefix('flag ')}.") from error
-    return {name: values[name].value for name in settings if values[name].present}, rest
+    return {name: str(values[name].value) for name in settings if values[name].present}, rest
 
 
 def name_of(argument: str) -> str:

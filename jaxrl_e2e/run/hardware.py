@@ -33,7 +33,9 @@ def _limits(*names: str) -> list[list[str]]:
 
 def usable_cores() -> int:
     """Within the affinity mask and any container's quota."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    cores = (
+        len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    )
     quotas = _limits("cpu.max") + _limits("cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us")
     return min([cores, *(math.ceil(int(quota) / int(period)) for quota, period in quotas)])
 
@@ -51,7 +53,7 @@ def configure(placement: Placement) -> bool:
     count, ids = placement.devices, placement.device_ids
     if ids is not None and (not ids or len(set(ids)) < len(ids) or count not in (None, len(ids))):
         raise UsageError("--device_ids must list different devices, as many as --devices if given.")
-    if jax.config.jax_compilation_cache_dir is None:
+    if jax.config.values["jax_compilation_cache_dir"] is None:
         home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
         with contextlib.suppress(OSError):  # Without a cache, a run only starts more slowly.
             (folder := Path(home, "jaxrl_e2e")).mkdir(parents=True, exist_ok=True)
@@ -59,14 +61,18 @@ def configure(placement: Placement) -> bool:
             jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.2)
     if cluster.backend_started():
         return False
-    chosen = jax.config.jax_num_cpu_devices > 0 or "device_count" in os.environ.get("XLA_FLAGS", "")
+    chosen = jax.config.values["jax_num_cpu_devices"] > 0 or "device_count" in os.environ.get(
+        "XLA_FLAGS", ""
+    )
     if count or ids or not chosen:  # XLA gives each CPU device a thread of its own.
         cores = 1 + max(ids) if ids else count or usable_cores()
         jax.config.update("jax_num_cpu_devices", cores)
     if placement.platform == "cpu" or placement.target:
         jax.config.update("jax_platforms", "cpu")
-    elif jax.config.jax_platforms and "cpu" not in jax.config.jax_platforms:
-        jax.config.update("jax_platforms", f"{jax.config.jax_platforms},cpu")  # For callbacks.
+    elif jax.config.values["jax_platforms"] and "cpu" not in jax.config.values["jax_platforms"]:
+        jax.config.update(
+            "jax_platforms", f"{jax.config.values['jax_platforms']},cpu"
+        )  # For callbacks.
     gpus = ids or cluster.slurm_gpus(os.environ) if placement.distributed else ids
     gpus = gpus or (tuple(range(count)) if count else None)
     if gpus:  # Other cards get no context, and so lose no memory.
@@ -92,8 +98,14 @@ def start(placement: Placement) -> list[Any]:
     numbered = {d.local_hardware_id if platform == "gpu" else i: d for i, d in enumerate(local)}
     wanted = placement.device_ids or list(numbered)[: placement.devices]
     if len(wanted) < (placement.devices or 0) or not set(wanted) <= set(numbered):
-        flag = f"--device_ids={','.join(map(str, wanted))}" if placement.device_ids else f"--devices={placement.devices}"
-        why = " JAX had already started; ask for them in the process's first call." * (platform == "cpu")
+        flag = (
+            f"--device_ids={','.join(map(str, wanted))}"
+            if placement.device_ids
+            else f"--devices={placement.devices}"
+        )
+        why = " JAX had already started; ask for them in the process's first call." * (
+            platform == "cpu"
+        )
         raise UsageError(f"{flag}: this process has {platform} devices {list(numbered)}.{why}")
     own = [numbered[number] for number in wanted]
     offered = {i for ids in cluster.gather([device.id for device in own]) for i in ids}
@@ -105,10 +117,18 @@ def notes(placement: Placement, platform: str) -> list[str]:
     if platform != "cpu":
         return []
     found = []
-    hidden = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1") or jax.config.jax_platforms == "cpu"
+    hidden = (
+        os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
+        or jax.config.values["jax_platforms"] == "cpu"
+    )
     if placement.platform is None and not hidden and nvidia_card_present():
-        found.append(f"There is an NVIDIA card here, but JAX runs on the CPU. {install_hint('cuda')}")
-    if jax.config.jax_num_cpu_devices < 0 and jax.local_device_count() == 1 < usable_cores():
+        found.append(
+            f"There is an NVIDIA card here, but JAX runs on the CPU. {install_hint('cuda')}"
+        )
+    if (
+        jax.config.values["jax_num_cpu_devices"] < 0
+        and jax.local_device_count() == 1 < usable_cores()
+    ):
         found.append(
             "JAX had already started with one CPU device, so members share one core. To use all, "
             f"set JAX_NUM_CPU_DEVICES={usable_cores()} before starting Python."

@@ -18,7 +18,7 @@ from jaxrl_e2e.run import directory
 
 Row = dict[str, Any]
 BOARD_MEMBERS = 64  # TensorBoard cannot draw more curves than this legibly.
-_UNLISTED = ("no_legal_action",)
+UNLISTED = ("no_legal_action",)
 
 
 def rounded(x: float) -> float | None:
@@ -33,7 +33,7 @@ def rows_from(sums: np.ndarray, names: list[str], num_agents: int, common: Row) 
     episodes = np.rint(sums[:, names.index("episode_return"), 1] / num_agents).astype(int).tolist()
     return [
         {"member": member, **common, "episodes": episodes[member]}
-        | {name: rounded(x) for name, x in zip(names, values, strict=True) if name not in _UNLISTED}
+        | {name: rounded(x) for name, x in zip(names, values, strict=True) if name not in UNLISTED}
         for member, values in enumerate(means)
     ]
 
@@ -56,7 +56,11 @@ class Logs:
 
     def __init__(self, run_dir: Path, step: int, warn: Callable[[str], None]):
         """Drops the rows after `step`: the run is about to make them again."""
-        self._path, self._board, self._warn = run_dir / directory.METRICS, run_dir / "tensorboard", warn
+        self._path, self._board, self._warn = (
+            run_dir / directory.METRICS,
+            run_dir / "tensorboard",
+            warn,
+        )
         self._events = f"events.out.tfevents.{int(time.time())}.jaxrl_e2e"
         self._waiting, self._failing = b"", False
         with directory.replacing(self._path) as partial, open(partial, "wb") as file:
@@ -101,7 +105,11 @@ class Logs:
             folder.mkdir(parents=True, exist_ok=True)
             with open(folder / self._events, "ab") as file:
                 if file.tell() == 0:
-                    file.write(_record(event_pb2.Event(wall_time=time.time(), file_version="brain.Event:2")))
+                    file.write(
+                        _record(
+                            event_pb2.Event(wall_time=time.time(), file_version="brain.Event:2")
+                        )
+                    )
                 file.writelines(own)
 
 

@@ -38,7 +38,13 @@ class Progress:
 
 class Loop:
     def __init__(
-        self, plan: Plan, chunk: Any, state: State, progress: Progress, folder: Path, console: Console
+        self,
+        plan: Plan,
+        chunk: Any,
+        state: State,
+        progress: Progress,
+        folder: Path,
+        console: Console,
     ):
         self.plan, self.state, self.progress = plan, state, progress
         self._chunk, self._folder, self._console = chunk, folder, console
@@ -67,7 +73,9 @@ class Loop:
         if self._saved != self.progress.update or self._failed_save():
             self._save()
         if failure := self._failed_save():
-            error = error or RunError(f"{failure} Free some space, then run the same command again.")
+            error = error or RunError(
+                f"{failure} Free some space, then run the same command again."
+            )
         finished = self.progress.update >= self.plan.updates
         status = "failed" if error else "finished" if finished else "stopped"
         result = self._summary(status, str(error) if error else None if finished else reason)
@@ -77,7 +85,7 @@ class Loop:
 
     def _train(self, stopper: Stopper, callback: Callback | None) -> str | None:
         plan, progress = self.plan, self.progress
-        length, wish, save = 1, None, False
+        length, wish = 1.0, None
         last_save = mark = began = time.monotonic()
         first = self.step
         if self._bridge:
@@ -85,7 +93,9 @@ class Loop:
         while progress.update < plan.updates:
             reason, fault = wish or stopper.reason, self._bridge and self._bridge.fault
             due = time.monotonic() - last_save >= plan.options.checkpoint_secs
-            stop, save, faulty, length = cluster.gather_numbers([bool(reason), due, bool(fault), length]).max(0)
+            stop, save, faulty, length = cluster.gather_numbers(
+                [bool(reason), due, bool(fault), length]
+            ).max(0)
             if faulty:
                 raise _Orderly(RunError(next(filter(None, cluster.gather(fault)))))
             self._check_members()
@@ -112,7 +122,9 @@ class Loop:
                 wish = self._log(callback)
             rate = (self.step - first) / (now - began)
             total = plan.updates * plan.batch_size
-            self._console.progress(self.step, total, rate, plan.num_members, plan.env.frames_per_step)
+            self._console.progress(
+                self.step, total, rate, plan.num_members, plan.env.frames_per_step
+            )
         self._check_members()
         return None
 
@@ -128,7 +140,9 @@ class Loop:
             self.state = self._chunk(self.state, *arguments)
             return True
         # On another thread, so that this one sees signals while a simulator is slow.
-        job = self._thread.submit(lambda: jax.block_until_ready(self._chunk(self.state, *arguments)))
+        job = self._thread.submit(
+            lambda: jax.block_until_ready(self._chunk(self.state, *arguments))
+        )
         waited = 0.0
         try:
             while not concurrent.futures.wait([job], 0.1).done:
@@ -143,14 +157,19 @@ class Loop:
 
     def _fetch(self) -> None:
         members = self.state.members
-        sums, self._cause, self._diverged_at = cluster.fetch((members.sums, members.cause, members.diverged_at))
+        sums, self._cause, self._diverged_at = cluster.fetch(
+            (members.sums, members.cause, members.diverged_at)
+        )
         with np.errstate(invalid="ignore"):
             self._sums = sums.high.astype(np.float64) + sums.low
 
     def _check_members(self) -> None:
-        for member in np.flatnonzero((self._cause > 0) & ~self._reported) if cluster.leads() else ():
+        for member in (
+            np.flatnonzero((self._cause > 0) & ~self._reported) if cluster.leads() else ()
+        ):
+            step = int(self._diverged_at[member]) * self.plan.batch_size
             warn(
-                f"Member {member} diverged at step {int(self._diverged_at[member]) * self.plan.batch_size:,}: "
+                f"Member {member} diverged at step {step:,}: "
                 f"{_EXPLANATIONS[CAUSES[self._cause[member]]]}. It keeps its last good weights."
             )
         self._reported = self._cause > 0
@@ -158,14 +177,20 @@ class Loop:
             causes = " or ".join(sorted({_EXPLANATIONS[CAUSES[cause]] for cause in self._cause}))
             raise _Orderly(RunError(f"Every member has diverged: {causes}."))
         if self._sums[:, self.progress.metrics.index("no_legal_action"), 0].any():
-            raise _Orderly(RunError(f"The env {self.plan.flags['env']} failed. {spaces.NO_LEGAL_ACTION}"))
+            raise _Orderly(
+                RunError(f"The env {self.plan.flags['env']} failed. {spaces.NO_LEGAL_ACTION}")
+            )
 
     def _log(self, callback: Callback | None) -> str | None:
         plan, progress = self.plan, self.progress
         common = {"step": self.step, "seconds": round(progress.seconds, 3)}
         if self._bridge is not None:
-            rate = (self.step - self._span[1]) * plan.num_members / (progress.seconds - self._span[0])
-            common |= {f"{part}_seconds": round(s, 4) for part, s in self._bridge.take_seconds().items()}
+            rate = (
+                (self.step - self._span[1]) * plan.num_members / (progress.seconds - self._span[0])
+            )
+            common |= {
+                f"{part}_seconds": round(s, 4) for part, s in self._bridge.take_seconds().items()
+            }
             common["steps_per_second"] = round(rate, 1)
             common["frames_per_second"] = round(rate * plan.env.frames_per_step, 1)
         rows = logs.rows_from(self._sums, progress.metrics, plan.env.num_agents, common)
@@ -208,8 +233,14 @@ class Loop:
             rate = self.step * plan.num_members / progress.seconds if progress.seconds else 0.0
             result = {"format": directory.FORMAT, "status": status, "steps": self.step}
             result |= {"reason": reason} if reason else {}
-            result |= {"steps_per_second": round(rate, 1), "frames_per_second": round(rate * plan.env.frames_per_step, 1)}
-            result |= {"seconds": round(progress.seconds, 3), "compile_seconds": round(progress.compile_seconds, 3)}
+            result |= {
+                "steps_per_second": round(rate, 1),
+                "frames_per_second": round(rate * plan.env.frames_per_step, 1),
+            }
+            result |= {
+                "seconds": round(progress.seconds, 3),
+                "compile_seconds": round(progress.compile_seconds, 3),
+            }
             result["members"] = members
             try:
                 directory.write_json(self._folder / directory.SUMMARY, result)

@@ -17,7 +17,9 @@ class Placement:
     """Where one invocation runs. A resume never inherits these."""
 
     platform: str | None = _where(None, "Default: the best present.", choices=("cpu", "gpu", "tpu"))
-    devices: int | None = _where(None, "Devices in this process. Default: all that help.", low=1, high=1024)
+    devices: int | None = _where(
+        None, "Devices in this process. Default: all that help.", low=1, high=1024
+    )
     device_ids: tuple[int, ...] | None = _where(None, "Which devices, as 0,1.", low=0)
     mesh: str | None = _where(None, "MEMBERxDATA. Default: the largest that pays.")
     env_workers: int | None = _where(
@@ -44,16 +46,28 @@ class Options(Placement):
     total_steps: int = _what(500_000, "Env steps per member, as 500000, 5e5 or 500k.", low=1)
     seed: int = _what(0, "The first member's seed.", low=0, high=2**31 - 1)
     num_seeds: int = _what(1, "Seeds for each setting of the hyperparameters.", low=1, high=2**20)
-    init_from: tuple[str, ...] = _what((), "Start from DIR, DIR@MEMBER or FILE.npz; several: their average.")
+    init_from: tuple[str, ...] = _what(
+        (), "Start from DIR, DIR@MEMBER or FILE.npz; several: their average."
+    )
 
     run_dir: str | None = _logs(None, "Resumed if it holds this run. Default: new, under runs/.")
-    log_every: int | None = _logs(None, "Env steps per row. Default: a hundredth of the run.", low=1)
+    log_every: int | None = _logs(
+        None, "Env steps per row. Default: a hundredth of the run.", low=1
+    )
     log_info: tuple[str, ...] = _logs((), "Keys of the env's info to log.")
     checkpoint_secs: float = _logs(60.0, "Seconds between checkpoints.", low=0, static=True)
     keep_checkpoints: int = _logs(3, "How many of the newest to keep.", low=1)
-    env_timeout: float = _where(300.0, "Seconds that a worker's step may take.", above=0, static=True)
+    env_timeout: float = _where(
+        300.0, "Seconds that a worker's step may take.", above=0, static=True
+    )
 
 
 PLACEMENT = frozenset(field.name for field in dataclasses.fields(Placement))
 # What a resume may change. It may also raise total_steps.
-OPERATING = PLACEMENT | {"run_dir", "log_every", "checkpoint_secs", "keep_checkpoints", "env_timeout"}
+OPERATING = PLACEMENT | {
+    "run_dir",
+    "log_every",
+    "checkpoint_secs",
+    "keep_checkpoints",
+    "env_timeout",
+}

@@ -51,7 +51,9 @@ class Plan:
     def floats(self) -> dict[str, tuple[float, ...]]:
         """The values of each traced hyperparameter."""
         described = settings.describe(type(self.agent))
-        values = {name: getattr(self.agent, name) for name in described if described[name].sweepable}
+        values = {
+            name: getattr(self.agent, name) for name in described if described[name].sweepable
+        }
         return {n: v if isinstance(v, tuple) else (v,) for n, v in values.items() if v is not None}
 
     @property
@@ -70,7 +72,16 @@ class Plan:
     def facts(self) -> dict[str, Any]:
         """What a run's config holds beside its flags."""
         cls, base = type(self.agent), catalog.AGENTS[self.agent.name]
-        packages = "jax", "jaxlib", "flax", "optax", "distrax", "gymnax", "orbax-checkpoint", "numpy"
+        packages = (
+            "jax",
+            "jaxlib",
+            "flax",
+            "optax",
+            "distrax",
+            "gymnax",
+            "orbax-checkpoint",
+            "numpy",
+        )
         source = self.flags["env"].partition("/")[0]
         packages += (source,) if source in ("envpool", "gymnasium", "jumanji", "navix") else ()  # type: ignore[assignment]
         return {
@@ -85,16 +96,24 @@ class Plan:
             },
             "sources": _fingerprints(self.flags),
             "base_agent": base.name,
-            "own_network": any(getattr(cls, m) is not getattr(base, m) for m in ("build_network", "act", "noise")),
+            "own_network": any(
+                getattr(cls, m) is not getattr(base, m) for m in ("build_network", "act", "noise")
+            ),
         }
 
 
-def find_agent(given: Mapping[str, Any], stored: Mapping[str, Any] | None) -> tuple[Any, type[Agent], dict[str, Any]]:
+def find_agent(
+    given: Mapping[str, Any], stored: Mapping[str, Any] | None
+) -> tuple[Any, type[Agent], dict[str, Any]]:
     """The agent as it was named, its class, and the values that it brings."""
-    named = given.get("agent") or (stored or presets.load(given.get("preset") or presets.NONE)).get("agent", "ppo")
+    named = given.get("agent") or (stored or presets.load(given.get("preset") or presets.NONE)).get(
+        "agent", "ppo"
+    )
     cls, values = catalog.find(named)
     for name in settings.describe(cls).keys() & {*settings.describe(Options), *_FACTS, "given"}:
-        raise UsageError(f"The field {cls.__name__}.{name} has the name of another flag. Rename it.")
+        raise UsageError(
+            f"The field {cls.__name__}.{name} has the name of another flag. Rename it."
+        )
     return named, cls, values
 
 
@@ -106,11 +125,16 @@ def resolve(given: Mapping[str, Any], stored: dict[str, Any] | None = None) -> P
         raise catalog.not_a_flag(name, cls, known)
     if stored and isinstance(named, str):  # An edited default does not change a run under way.
         brought = {}
-    given = _layered(settings.read_all(cls, brought), settings.read_all(Options, given) | settings.read_all(cls, given))
+    given = _layered(
+        settings.read_all(cls, brought),
+        settings.read_all(Options, given) | settings.read_all(cls, given),
+    )
     given = {name: value for name, value in given.items() if value is not None}
     given["agent"] = catalog.name_of(named, cls)
     if "init_from" in given:
-        given["init_from"] = tuple(str(Path(path).expanduser().absolute()) for path in given["init_from"])
+        given["init_from"] = tuple(
+            str(Path(path).expanduser().absolute()) for path in given["init_from"]
+        )
     env = None
     if stored:
         values = _resumed(given, stored, cls)
@@ -127,7 +151,11 @@ def resolve(given: Mapping[str, Any], stored: dict[str, Any] | None = None) -> P
         env_kwargs=options.env_kwargs or {},
         log_every=options.log_every or -(-options.total_steps // 100),
     )
-    flags = settings.values_of(options) | settings.values_of(agent) | {"env": lookup.full_name(options.env)}
+    flags = (
+        settings.values_of(options)
+        | settings.values_of(agent)
+        | {"env": lookup.full_name(options.env)}
+    )
     flags = directory.plain(flags | {"network": usercode.name_of(agent.network)})
     plan = Plan(options, agent, env, flags, stored)
     _check_limits(plan)
@@ -157,7 +185,10 @@ def _fresh(given: dict[str, Any], cls: type[Agent]) -> tuple[dict[str, Any], Sta
         name = presets.default(cls.name, family)
     preset = presets.load(name)
     if preset.get("agent", cls.name) != cls.name:
-        raise UsageError(f"--preset={name} is for --agent={preset['agent']}, not {cls.name}. Leave out one of them.")
+        raise UsageError(
+            f"--preset={name} is for --agent={preset['agent']}, not {cls.name}. Leave out one "
+            "of them."
+        )
     values = _layered(preset, given) | {"preset": name}
     _require_env(values)
     return values, env
@@ -172,7 +203,11 @@ def _require_env(values: Mapping[str, Any]) -> None:
 def _resumed(given: dict[str, Any], stored: dict[str, Any], cls: type[Agent]) -> dict[str, Any]:
     kept = {name: value for name, value in stored.items() if name not in PLACEMENT}
     shown = directory.plain(given)
-    shown |= {name: (lookup.full_name if name == "env" else usercode.name_of)(given[name]) for name in _CODE if name in given}
+    shown |= {
+        name: (lookup.full_name if name == "env" else usercode.name_of)(given[name])
+        for name in _CODE
+        if name in given
+    }
     if "env_kwargs" in given:  # As at the start, they add to the preset's.
         shipped = presets.load(stored["preset"]) if stored["preset"] in presets.names() else {}
         shown["env_kwargs"] = (shipped.get("env_kwargs") or {}) | shown["env_kwargs"]
@@ -183,16 +218,21 @@ def _resumed(given: dict[str, Any], stored: dict[str, Any], cls: type[Agent]) ->
             continue
         if name == "total_steps" and value > old:
             continue
-        # The user's file may have moved, as long as it is the same file.
-        if name in _CODE and usercode.is_reference(value) and value.rpartition(":")[2] == old.rpartition(":")[2]:
-            if usercode.fingerprint(value) == stored["sources"].get(name, ""):
-                continue
+        if name in _CODE and _has_moved(old, value, stored["sources"].get(name)):
+            continue
         rule = "may only be raised" if name == "total_steps" else "cannot change"
         raise UsageError(
             f"--{name} {rule} when a run resumes: it was {_text(old)}, and is now {_text(value)}. "
-            "Leave the flag out, or start anew in another --run_dir (--init_from keeps the weights)."
+            "Leave the flag out, or start anew in another --run_dir (--init_from keeps the "
+            "weights)."
         )
     return settings.read_all(Options, kept) | settings.read_all(cls, kept) | given
+
+
+def _has_moved(old: str, new: str, fingerprint: str | None) -> bool:
+    """Whether two references name the same thing in the same file, in different places."""
+    same_name = usercode.is_reference(new) and new.rpartition(":")[2] == old.rpartition(":")[2]
+    return same_name and fingerprint is not None and usercode.fingerprint(new) == fingerprint
 
 
 def _text(value: Any) -> str:
@@ -202,13 +242,23 @@ def _text(value: Any) -> str:
 
 
 def _fingerprints(flags: Mapping[str, Any]) -> dict[str, str]:
-    found = {name: usercode.fingerprint(flags[name]) for name in _CODE if usercode.is_reference(flags[name])}
+    found = {
+        name: usercode.fingerprint(flags[name])
+        for name in _CODE
+        if usercode.is_reference(flags[name])
+    }
     return {name: digest for name, digest in found.items() if digest}
 
 
-def _for_live_env(options: Options, agent: Agent, given: Mapping[str, Any]) -> tuple[Options, Agent]:
+def _for_live_env(
+    options: Options, agent: Agent, given: Mapping[str, Any]
+) -> tuple[Options, Agent]:
     """One env plays the rollouts that the preset spreads over several."""
-    swept = any(isinstance(getattr(agent, n), tuple) for n, s in settings.describe(type(agent)).items() if s.sweepable)
+    swept = any(
+        isinstance(getattr(agent, n), tuple)
+        for n, s in settings.describe(type(agent)).items()
+        if s.sweepable
+    )
     if given.get("num_envs", 1) > 1 or options.num_seeds > 1 or swept or options.env_workers:
         raise UsageError(
             "A live env is one env in this process. For more envs, seeds or workers, pass a "
@@ -221,10 +271,16 @@ def _for_live_env(options: Options, agent: Agent, given: Mapping[str, Any]) -> t
 
 def _fitted(agent: Agent, env: Standard, given: Mapping[str, Any]) -> Agent:
     """A preset's minibatches give way when the user's flags leave too little to fill them."""
-    if given.keys() & {"num_minibatches", "minibatch_size"} or not getattr(agent, "num_minibatches", None):
+    if given.keys() & {"num_minibatches", "minibatch_size"} or not getattr(
+        agent, "num_minibatches", None
+    ):
         return agent
     slots = agent.num_envs * env.num_agents
-    samples = env.num_agents * agent.batch_size if agent.batch_size else slots * (agent.rollout_length or 128)
+    samples = (
+        env.num_agents * agent.batch_size
+        if agent.batch_size
+        else slots * (agent.rollout_length or 128)
+    )
     most = slots if agent.needs_sequences else samples  # type: ignore[attr-defined]
     return agent.replace(num_minibatches=min(agent.num_minibatches, most))  # type: ignore[attr-defined]
 
@@ -232,7 +288,10 @@ def _fitted(agent: Agent, env: Standard, given: Mapping[str, Any]) -> Agent:
 def _check_limits(plan: Plan) -> None:
     options = plan.options
     if plan.num_members > MOST_MEMBERS:
-        raise UsageError(f"The seeds and sweeps make {plan.num_members:,} members; the limit is {MOST_MEMBERS:,}.")
+        raise UsageError(
+            f"The seeds and sweeps make {plan.num_members:,} members; the limit is "
+            f"{MOST_MEMBERS:,}."
+        )
     if options.seed + options.num_seeds > 2**31:
         raise UsageError("Seeds must stay below 2**31. Lower --seed.")
     if plan.updates >= 2**31:

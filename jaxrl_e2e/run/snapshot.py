@@ -38,8 +38,12 @@ def _storable(tree: Tree, prefix: str) -> dict[str, Any]:
 
 
 def arrays_of(state: State, hosted: bool) -> dict[str, Any]:
-    parts = {name: part for name, part in _parts(state).items() if not (hosted and name == "actors")}
-    return {name: x for prefix, part in parts.items() for name, x in _storable(part, prefix).items()}
+    parts = {
+        name: part for name, part in _parts(state).items() if not (hosted and name == "actors")
+    }
+    return {
+        name: x for prefix, part in parts.items() for name, x in _storable(part, prefix).items()
+    }
 
 
 def filled(tree: Tree, prefix: str, arrays: Mapping[str, Any]) -> Tree:
@@ -50,12 +54,17 @@ def filled(tree: Tree, prefix: str, arrays: Mapping[str, Any]) -> Tree:
             return old
         return jax.random.wrap_key_data(arrays[name]) if _is_key(old) else arrays[name]
 
-    return jax.tree.structure(tree).unflatten([pick(*pair) for pair in named(tree, prefix).items()])
+    return jax.tree.unflatten(
+        jax.tree.structure(tree), [pick(*pair) for pair in named(tree, prefix).items()]
+    )
 
 
-def restore(fresh: State, checkpoint: Checkpoint, same_metrics: bool, warn: Callable[[str], None]) -> State:
+def restore(
+    fresh: State, checkpoint: Checkpoint, same_metrics: bool, warn: Callable[[str], None]
+) -> State:
     """A fresh state overlaid with every part of the checkpoint that still fits."""
-    parts, wanted = _parts(fresh), {}
+    parts = _parts(fresh)
+    wanted: dict[str, Any] = {}
     for prefix, part in parts.items():
         own = _storable(part, prefix)
         stored = {n: v for n, v in checkpoint.arrays.items() if n.partition(".")[0] == prefix}
@@ -67,15 +76,19 @@ def restore(fresh: State, checkpoint: Checkpoint, same_metrics: bool, warn: Call
         elif prefix == "learner":
             name = min(n for n in layout.keys() | stored.keys() if layout.get(n) != stored.get(n))
             raise UsageError(
-                f"The checkpoint does not fit the network: {name} was {stored.get(name)} and is now "
-                f"{layout.get(name)}. Undo the change to the env or network, or use another --run_dir."
+                f"The checkpoint does not fit the network: {name} was {stored.get(name)} and is "
+                "now "
+                f"{layout.get(name)}. Undo the change to the env or network, or use another "
+                "--run_dir."
             )
         elif stored and prefix in ("actors", "replay"):
             what = "envs start new episodes" if prefix == "actors" else "replay starts empty"
             warn(f"The saved {prefix} no longer fit the env, so the {what}.")
     arrays = checkpoint.read(wanted)
     new = {prefix: filled(part, prefix, arrays) for prefix, part in parts.items()}
-    members = fresh.members._replace(learner=new["learner"], hyper=new["hyper"], sums=new["sums"], **new["health"])
+    members = fresh.members._replace(
+        learner=new["learner"], hyper=new["hyper"], sums=new["sums"], **new["health"]
+    )
     return State(members, new["actors"], new["pending"], new["replay"])
 
 

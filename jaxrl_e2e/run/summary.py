@@ -22,7 +22,10 @@ def scores(rows: Iterable[Row], members: int, steps: int) -> list[dict[str, Any]
         member = row["member"]
         episodes[member] += row["episodes"]
         if row["step"] * 10 > steps * 9:
-            weights = {"episode_return": row["episodes"], "reward_per_step": row["step"] - previous[member]}
+            weights = {
+                "episode_return": row["episodes"],
+                "reward_per_step": row["step"] - previous[member],
+            }
             for pair, (name, weight) in zip(sums[member], weights.items(), strict=True):
                 if row[name] is not None:
                     pair += row[name] * weight, weight
@@ -30,6 +33,10 @@ def scores(rows: Iterable[Row], members: int, steps: int) -> list[dict[str, Any]
     with np.errstate(invalid="ignore"):
         means = sums[..., 0] / sums[..., 1]
     return [
-        {"episodes": int(count), "episode_return": rounded(mean[0]), "reward_per_step": rounded(mean[1])}
+        {
+            "episodes": int(count),
+            "episode_return": rounded(mean[0]),
+            "reward_per_step": rounded(mean[1]),
+        }
         for count, mean in zip(episodes, means, strict=True)
     ]

@@ -1,6 +1,7 @@
 """A whole run, from what the user gave to its summary. Starting is resuming from nothing."""
 
 import contextlib
+import functools
 import time
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -10,6 +11,7 @@ import jax
 
 from jaxrl_e2e import settings
 from jaxrl_e2e.errors import RunError, UsageError
+from jaxrl_e2e.program.mesh import name_of
 from jaxrl_e2e.run import (
     announce,
     build,
@@ -38,7 +40,9 @@ class Outcome(NamedTuple):
     signal: str | None
 
 
-def train(given: Mapping[str, Any], callback: Callback | None = None, complete: Completer | None = None) -> Outcome:
+def train(
+    given: Mapping[str, Any], callback: Callback | None = None, complete: Completer | None = None
+) -> Outcome:
     options = Options(**settings.read_all(Options, given))
     folder = Path(options.run_dir).expanduser().absolute() if options.run_dir else None
     with contextlib.ExitStack() as held:
@@ -56,10 +60,18 @@ def train(given: Mapping[str, Any], callback: Callback | None = None, complete: 
         cluster.require_same({"whether --run_dir is given": folder is not None})
         stored = cluster.by_leader(look) if folder else None
         plans: list[Plan] = []
-        cluster.together(lambda: plans.append(resolve({**given, **(complete(stored) if complete else {})}, stored)))
+        cluster.together(
+            lambda: plans.append(
+                resolve({**given, **(complete(stored) if complete else {})}, stored)
+            )
+        )
         plan = plans[0]
         held.callback(plan.env.close)
-        shared = {f"--{name}": value for name, value in plan.flags.items() if name not in OPERATING - _SHARED}
+        shared = {
+            f"--{name}": value
+            for name, value in plan.flags.items()
+            if name not in OPERATING - _SHARED
+        }
         cluster.require_same(shared | plan.facts()["versions"] | plan.facts()["sources"])
         if options.dry_run:
             return Outcome(None, dry_run.report(plan, devices, console), None)
@@ -67,9 +79,16 @@ def train(given: Mapping[str, Any], callback: Callback | None = None, complete: 
         checkpoint = _checkpoint(folder) if folder and stored else None
         done = checkpoint.progress["update"] if checkpoint else 0
         if folder and done >= plan.updates:
-            result = cluster.by_leader(lambda: directory.read_json(folder / directory.SUMMARY))
-            if result and (result.get("status"), result.get("steps")) == ("finished", done * plan.batch_size):
-                console.say(f"The run in {folder} has already finished. To go on, raise --total_steps.")
+            result = cluster.by_leader(
+                functools.partial(directory.read_json, folder / directory.SUMMARY)
+            )
+            if result and (result.get("status"), result.get("steps")) == (
+                "finished",
+                done * plan.batch_size,
+            ):
+                console.say(
+                    f"The run in {folder} has already finished. To go on, raise --total_steps."
+                )
                 console.say(closing_table(result["members"]))
                 return Outcome(folder, result, None)
 
@@ -77,7 +96,9 @@ def train(given: Mapping[str, Any], callback: Callback | None = None, complete: 
         start = None
         if plan.options.init_from and checkpoint is None:
             normalized = program.update.normalizes_observations
-            start = weights.average(plan.options.init_from, program.update.shapes.params, normalized, warn)
+            start = weights.average(
+                plan.options.init_from, program.update.shapes.params, normalized, warn
+            )
 
         def claim() -> str:
             path = folder or Path(directory.new_folder(plan.flags["env"], plan.flags["agent"]))
@@ -130,7 +151,9 @@ def _writing(folder: Path) -> Any:
     try:
         yield
     except OSError as error:
-        raise RunError(f"{folder} cannot be written: {error.strerror}. Nothing was lost.") from error
+        raise RunError(
+            f"{folder} cannot be written: {error.strerror}. Nothing was lost."
+        ) from error
 
 
 def _write_config(plan: Plan, program: Any, folder: Path) -> None:
@@ -139,10 +162,14 @@ def _write_config(plan: Plan, program: Any, folder: Path) -> None:
     used = {
         "platform": device.platform,
         "devices": local,
-        "mesh": "x".join(map(str, mesh.devices.shape)),
-        "env_workers": bridge.workers * local if bridge else None,
+        "mesh": name_of(mesh),
+        "env_workers": bridge.workers * bridge.devices if bridge else None,
         "run_dir": str(folder),
-        "hardware": {"device_kind": device.device_kind, "devices": mesh.size, "processes": jax.process_count()},
+        "hardware": {
+            "device_kind": device.device_kind,
+            "devices": mesh.size,
+            "processes": jax.process_count(),
+        },
     }
     with _writing(folder):
         directory.write_json(folder / directory.CONFIG, plan.facts() | plan.flags | used)
@@ -158,7 +185,8 @@ def _reopen(plan: Plan, program: Any, folder: Path, checkpoint: Checkpoint | Non
 
 def _close(result: dict[str, Any], folder: Path, console: Console) -> None:
     console.say(f"\n{closing_table(result['members'])}\n")
-    speed = f"{result['steps']:,} steps per member in {result['seconds']:,.1f} s, at {count(result['steps_per_second'])} steps/s"
+    speed = f"{result['steps']:,} steps per member in {result['seconds']:,.1f} s"
+    speed += f", at {count(result['steps_per_second'])} steps/s"
     if result["status"] == "finished":
         console.say(f"Finished {speed}. The run is in {folder}")
     else:

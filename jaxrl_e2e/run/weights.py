@@ -26,7 +26,9 @@ def open_checkpoint(run_dir: Path, which: str | int, warn: Callable[[str], None]
             raise UsageError(f"{run_dir} has no checkpoint yet. Wait for its first, or resume it.")
         return found
     if not str(which).isdecimal() or int(which) not in steps:
-        raise UsageError(f"{run_dir} has no checkpoint {which}. Choose last, or a step from {steps}.")
+        raise UsageError(
+            f"{run_dir} has no checkpoint {which}. Choose last, or a step from {steps}."
+        )
     try:
         return checkpoints.verified(run_dir / checkpoints.FOLDER / str(int(which)))
     except ValueError as error:
@@ -48,30 +50,39 @@ def _read(source: str, warn: Callable[[str], None]) -> Weights:
                 return {name: file[name] for name in file if name.startswith((PARAMS, MOMENTS))}
         except (OSError, ValueError, EOFError, zipfile.BadZipFile) as error:
             raise UsageError(f"--init_from={source} cannot be read: {error}.") from error
-    folder, _, member = (source, "", "0") if Path(source).exists() or "@" not in source else source.rpartition("@")
+    folder, _, member = (
+        (source, "", "0") if Path(source).exists() or "@" not in source else source.rpartition("@")
+    )
     directory.read_config(Path(folder))
     return of_member(open_checkpoint(Path(folder), "last", warn), member)
 
 
-def average(sources: Sequence[str], params: Any, normalized: bool, warn: Callable[[str], None]) -> Weights:
+def average(
+    sources: Sequence[str], params: Any, normalized: bool, warn: Callable[[str], None]
+) -> Weights:
     """The mean of the sources, which must all fit `params`: one member's shapes."""
     wanted = {name: x.shape for name, x in named(params, PARAMS).items()}
     loaded = [_read(source, warn) for source in sources]
     for source, weights in zip(sources, loaded, strict=True):
         theirs = {name: x.shape for name, x in weights.items() if name.startswith(PARAMS)}
-        differing = sorted(n for n in wanted.keys() | theirs.keys() if wanted.get(n) != theirs.get(n))
+        differing = sorted(
+            n for n in wanted.keys() | theirs.keys() if wanted.get(n) != theirs.get(n)
+        )
         if differing:
             name = next((n for n in differing if n.endswith("kernel")), differing[0])
             raise UsageError(
                 f"--init_from={source} has another network: {name.removeprefix(PARAMS + '.')} is "
-                f"{theirs.get(name, 'absent')} there and {wanted.get(name, 'absent')} here. Use the "
+                f"{theirs.get(name, 'absent')} there and {wanted.get(name, 'absent')} here. Use "
+                "the "
                 "same agent, --network and --hidden_sizes, on an env with the same spaces."
             )
         if any(name.startswith(f"{MOMENTS}.observation") for name in weights) != normalized:
             flag = "--nonormalize_obs" if normalized else "--normalize_obs"
             raise UsageError(f"--init_from={source} was trained with {flag}. Use that here too.")
     shared = set.intersection(*map(set, loaded))
-    stacks = {name: np.stack([weights[name] for weights in loaded]).astype(np.float64) for name in shared}
+    stacks = {
+        name: np.stack([weights[name] for weights in loaded]).astype(np.float64) for name in shared
+    }
     mean = {name: stack.mean(0) for name, stack in stacks.items()}
     for name in shared:  # The variance of a mixture includes the spread of its means.
         if name.startswith(MOMENTS) and name.endswith(".variance.high"):

@@ -1,0 +1,56 @@
+"""The constellation as a PettingZoo parallel env.
+
+jaxrl-e2e train --env=examples/constellation/in_python.py:Constellation --gamma=0.9
+"""
+
+import numpy as np
+import physics
+from gymnasium import spaces
+from pettingzoo import ParallelEnv
+
+
+class Constellation(ParallelEnv):
+    metadata = {"name": "constellation"}
+
+    def __init__(self, seconds=physics.DAY):
+        self.seconds = seconds
+        self.possible_agents = [f"observer_{i}" for i in range(physics.OBSERVERS)]
+        self.random = np.random.default_rng()
+
+    def observation_space(self, agent):
+        return spaces.Box(0, 1, (physics.FEATURES,))
+
+    def action_space(self, agent):
+        return spaces.Discrete(physics.TARGETS)
+
+    def reset(self, seed=None, options=None):
+        if seed is not None:
+            self.random = np.random.default_rng(seed)
+        self.phases = self.random.random(physics.OBSERVERS + physics.TARGETS)
+        self.time, self.staleness = 0, np.ones(physics.TARGETS)
+        self.agents = list(self.possible_agents)
+        return self._observe(), self._for_all({})
+
+    def step(self, actions):
+        choices = np.array([actions[agent] for agent in self.agents])
+        self.staleness, rewards = physics.advance(
+            np, self.phases, self.time, self.staleness, choices
+        )
+        self.time += 1
+        over = self.time >= self.seconds
+        self.agents = [] if over else self.agents
+        rewards = dict(zip(self.possible_agents, rewards.tolist(), strict=True))
+        return (
+            self._observe(),
+            rewards,
+            self._for_all(False),
+            self._for_all(over),
+            self._for_all({}),
+        )
+
+    def _observe(self):
+        rows = physics.observe(np, self.phases, self.time, self.staleness).astype(np.float32)
+        return dict(zip(self.possible_agents, rows, strict=True))
+
+    def _for_all(self, value):
+        return dict.fromkeys(self.possible_agents, value)

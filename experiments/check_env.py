@@ -1,0 +1,78 @@
+"""Play an env at random: test it against the contract, and show its spaces and speed.
+
+  jaxrl-e2e check_env --env=path/to/orbit.py:Orbit --env_kwargs='{"planets": 3}'
+
+Exits with status 1 if it finds a fault that would break training.
+"""
+
+import dataclasses
+import statistics
+
+from jaxrl_e2e import settings
+from jaxrl_e2e.envs import lookup
+from jaxrl_e2e.envs.host import HostBridge
+from jaxrl_e2e.errors import RunError, UsageError
+from jaxrl_e2e.experiments import command
+from jaxrl_e2e.run import env_check, flagfiles, hardware
+from jaxrl_e2e.run.console import count, number, table, warn
+from jaxrl_e2e.run.options import Options
+from jaxrl_e2e.settings import setting
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Check:
+    num_envs: int = setting(4, "Copies of the env.", low=1, high=2**16)
+    steps: int = setting(1024, "Steps of each copy.", low=1)
+
+
+_SHARED = "env", "env_kwargs", "log_info", "seed", "platform", "env_workers", "env_timeout"
+FLAGS = {name: settings.describe(Options)[name] for name in _SHARED} | settings.describe(Check)
+
+
+def main(arguments: list[str]) -> int:
+    given, rest = flagfiles.parse(arguments, FLAGS)
+    command.refuse_leftovers(rest, list(FLAGS))
+    options, own = (
+        Options(**settings.read_all(Options, given)),
+        Check(**settings.read_all(Check, given)),
+    )
+    if options.env is None:
+        raise UsageError("Name an env, such as --env=CartPole-v1 or --env=path/to/file.py:MyEnv.")
+    hardware.start(options)
+    env = lookup.make(options.env, options.env_kwargs or {}, options.log_info)
+    if hosted := isinstance(env.inner, HostBridge):
+        cores = hardware.usable_cores()
+        env.inner.workers = cores if options.env_workers is None else options.env_workers
+        env.inner.timeout = options.env_timeout
+    rows = [
+        ["Env", f"{lookup.full_name(options.env)}, on the {'host' if hosted else 'device'}"],
+        ["Observation", env.observation_space],
+        ["Action", f"{env.action_space}{', masked' * (env.example.action_mask is not None)}"],
+        ["Agents", env.num_agents],
+    ]
+    print(table(rows), flush=True)
+    try:
+        found = env_check.check(env, own.num_envs, own.steps, options.seed)
+    finally:
+        env.close()
+    mean = number(statistics.fmean(found.returns) if found.returns else None)
+    print(
+        f"Random play  return {mean} over {len(found.returns)} episodes, reward per step "
+        f"{number(found.reward_per_step)}"
+    )
+    print(f"Speed        {count(found.steps_per_second)} steps/s with {own.num_envs} envs")
+    for warning in found.warnings:
+        warn(warning)
+    if found.faults:
+        raise RunError(" ".join(found.faults))
+    print("The env passed.")
+    return command.FINISHED
+
+
+def run() -> None:
+    flags = [dataclasses.replace(flag, group="") for flag in FLAGS.values()]
+    command.launch(main, lambda _: command.help_text(__doc__, flags))
+
+
+if __name__ == "__main__":
+    run()

@@ -1,0 +1,1 @@
+"""What a run leaves: its metrics and its policies."""

@@ -1,0 +1,166 @@
+"""A trained policy, on raw observations."""
+
+import dataclasses
+import os
+import sys
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxrl_e2e import settings, spaces, usercode
+from jaxrl_e2e.agents import catalog
+from jaxrl_e2e.agents.base import Agent
+from jaxrl_e2e.errors import UsageError
+from jaxrl_e2e.networks.model import Model
+from jaxrl_e2e.program import normalizers
+from jaxrl_e2e.run import checkpoints, directory, snapshot, weights
+from jaxrl_e2e.run.console import warn
+from jaxrl_e2e.types import Array, Clock, Inputs, Tree
+
+
+class Policy:
+    """One member's network and normaliser. Get one from `load_policy` or `Run.policy`.
+
+    Each method takes one observation as the env gives it, or a batch of them, and these keywords:
+
+        action_mask: If the env masks actions, and the observation does not hold the mask.
+        agent_index: If the run had --agent_index.
+    """
+
+    def __init__(
+        self, agent: Agent, model: Model, params: Tree, masked: bool, indexed: bool, seed: int
+    ):
+        self._agent, self._model, self._params = agent, model, params
+        self._masked, self._indexed = masked, indexed
+        self._space = model.network.architecture.observation_space
+        self._seeds = np.random.default_rng(seed)
+        self._decide = jax.jit(self._decision, static_argnums=3)
+        self._value = jax.jit(lambda params, inputs: model(params, inputs).value[0])
+
+    def act(self, obs: Any, greedy: bool = True, **extras: Any) -> Any:
+        """Actions that the env accepts: the likeliest, or with `greedy=False` a sample."""
+        if self._model.network.memory_width:
+            raise UsageError(
+                "This policy has memory, so use `action, carry = policy.step(obs, carry)`, with "
+                "carry=None at the start of an episode."
+            )
+        return self.step(obs, None, greedy, **extras)[0]
+
+    def step(
+        self, obs: Any, carry: Any = None, greedy: bool = True, first: Any = False, **extras: Any
+    ) -> tuple[Any, Any]:
+        """Actions and the next carry. Start with None; `first` restarts some rows of a batch."""
+        inputs, single = self._inputs(obs, carry, first, **extras)
+        seed = np.uint32(0 if greedy else self._seeds.integers(2**32))
+        action, carry = self._decide(self._params, inputs, seed, bool(greedy))
+        action = spaces.cast_action(self._model.head.space, action)
+        return action[0] if single else action, carry
+
+    def value(self, obs: Any, carry: Any = None, **extras: Any) -> Any:
+        """The critic's estimate of the discounted return, in the env's units of reward."""
+        inputs, single = self._inputs(obs, carry, False, acting=False, **extras)
+        scaler = self._model.scalers.get("reward")
+        value = np.asarray(self._value(self._params, inputs) / (scaler.scale if scaler else 1))
+        return value[0] if single else value
+
+    def _decision(self, params: Tree, inputs: Inputs, seed: Array, greedy: bool) -> Tree:
+        head, end = self._model.head, Clock(jnp.int32(0), jnp.float32(np.inf), jnp.float32(1))
+        keys = jax.random.split(jax.random.key(seed), jax.tree.leaves(inputs)[0].shape[1])
+        noise = jax.vmap(lambda key: self._agent.noise(head, key, 1, end), out_axes=1)(keys)
+        noise = jax.tree.map(jnp.zeros_like, noise) if greedy else noise
+        action, _, memory = self._agent.act(self._model, params, inputs, noise)
+        return head.to_env(action[0]), None if memory is None else memory[0]
+
+    def _inputs(
+        self,
+        obs: Any,
+        carry: Any,
+        first: Any,
+        acting: bool = True,
+        action_mask: Any = None,
+        agent_index: Any = None,
+    ) -> tuple[Inputs, bool]:
+        mask = spaces.find_mask(obs) if action_mask is None else action_mask
+        if self._indexed:
+            if agent_index is None:
+                raise UsageError(
+                    "This policy was trained with --agent_index, so pass agent_index=..."
+                )
+            obs = {"agent_index": agent_index, "observation": obs}
+        leads = set()
+
+        def part(path: str, space: Any, value: Any) -> np.ndarray:
+            x = np.asarray(value, space.stored_dtype)
+            if space.shape not in (x.shape, x.shape[1:]):
+                raise UsageError(
+                    f"The {path} has shape {x.shape}; expected {space.shape}, or a batch of those."
+                )
+            leads.add(None if x.shape == space.shape else len(x))
+            return x.reshape(1, -1, *space.shape)
+
+        observation = spaces.map_leaves(part, self._space, obs)
+        if len(leads) > 1:
+            raise UsageError("The parts of the observation differ in their batch size.")
+        single, rows = None in leads, leads.pop() or 1
+        if mask is None and self._masked and acting:
+            raise UsageError(
+                "This policy was trained with action masks. Pass action_mask=..., or an "
+                "observation that holds one."
+            )
+        if mask is not None:
+            space = self._model.head.space
+            if single or isinstance(mask, tuple):  # Gymnasium gives a mask for each choice.
+                mask = np.hstack([np.reshape(piece, (rows, -1)) for piece in mask])
+            mask = np.reshape(mask, (1, rows, -1)) != 0
+            spaces.check_mask(space, mask.shape[-1])
+            assert isinstance(space, spaces.Discrete)
+            if acting and spaces.leaves_no_choice(space, mask).any():
+                raise UsageError(spaces.NO_LEGAL_ACTION)
+        if not (width := self._model.network.memory_width):
+            return Inputs(observation, mask, None, None), single
+        memory = jnp.zeros((rows, width)) if carry is None else jnp.asarray(carry)
+        if memory.shape != (rows, width):
+            raise UsageError("The carry is for another batch size. Start again with carry=None.")
+        first = np.broadcast_to(np.asarray(first, bool), (1, rows))
+        return Inputs(observation, mask, first, memory[None]), single
+
+
+def load_policy(
+    run_dir: str | os.PathLike[str], member: int = 0, checkpoint: str | int = "last", seed: int = 0
+) -> Policy:
+    """A member's policy at a checkpoint: "last" or a step. `seed` seeds its sampling.
+
+    It needs no env. It imports the user's code only for a custom network, and then says so.
+    """
+    folder = Path(run_dir).expanduser().absolute()
+    config = directory.read_config(folder)
+    stored = weights.of_member(weights.open_checkpoint(folder, checkpoint, warn), member)
+    needed = [config["agent"]] * config["own_network"] + [config["network"]]
+    for reference in filter(usercode.is_reference, needed):
+        print(f"Importing {reference}, which this policy's network needs.", file=sys.stderr)
+    cls, _ = catalog.find(config["agent" if config["own_network"] else "base_agent"])
+    hyper = {
+        name: stored[f"hyper.{name}"]
+        for name in settings.describe(cls)
+        if f"hyper.{name}" in stored
+    }
+    agent = cls(**settings.read_all(cls, config)).replace(**hyper)
+    seen, taken = (spaces.from_json(config["spaces"][role]) for role in ("observation", "action"))
+    model = agent.model(seen, taken, jax.default_backend())
+
+    blank = spaces.map_leaves(lambda _, part: np.zeros((1, *part.shape), part.stored_dtype), seen)
+    moments = jax.eval_shape(lambda: normalizers.init(agent, seen, blank, lambda x: x))
+    scalers = normalizers.scalers(agent, snapshot.filled(moments, weights.MOMENTS, stored))
+    params = checkpoints.nested(stored, weights.PARAMS)
+    model = dataclasses.replace(model, scalers=scalers)
+    return Policy(
+        agent,
+        model,
+        jax.device_put(params),
+        config["spaces"]["masked"],
+        config["agent_index"],
+        seed,
+    )

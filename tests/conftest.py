@@ -1,0 +1,23 @@
+"""Four CPU devices, and a compiler that does not optimise: compiling is most of the suite."""
+
+import importlib.metadata
+import os
+import tempfile
+
+import pytest
+
+os.environ.setdefault("JAX_NUM_CPU_DEVICES", "4")
+os.environ.setdefault("JAX_DEFAULT_MATMUL_PRECISION", "highest")
+_flags = "--xla_backend_optimization_level=0"
+if importlib.metadata.version("jaxlib").startswith("0.10."):  # Later ones lack the flag.
+    _flags += " --xla_cpu_use_fusion_emitters=false"
+os.environ.setdefault("XLA_FLAGS", _flags)
+if "JAX_COMPILATION_CACHE_DIR" not in os.environ:  # Parallel workers and subprocesses share it.
+    _cache = tempfile.TemporaryDirectory(ignore_cleanup_errors=True)
+    os.environ["JAX_COMPILATION_CACHE_DIR"] = _cache.name
+    os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0.1"
+
+
+@pytest.fixture(autouse=True)
+def in_empty_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)

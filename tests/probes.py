@@ -1,0 +1,108 @@
+"""On-device envs whose answers are known."""
+
+import jax
+import jax.numpy as jnp
+
+import jaxrl_e2e as rl
+
+
+class Scenes(rl.DeviceEnv):
+    """Five states, one of which each episode starts in.
+
+    0, 1: one step, which pays 1 for the action that matches the state.
+    2: leads to 3, which pays 1 and terminates. So their values are gamma and 1.
+    4: pays 1 for ever, under a time limit of three steps. Its value is 1 / (1 - gamma).
+    """
+
+    observation_space = rl.Discrete(5)
+
+    def __init__(self, continuous=False):
+        self.continuous = continuous
+        self.action_space = rl.Box(0, 4, (1,)) if continuous else rl.Discrete(2, start=5)
+
+    def reset_one(self, key):
+        scene = jax.random.randint(key, (), 0, 5)
+        return (scene, 0), rl.TimeStep(scene)
+
+    def step_one(self, state, action, key):
+        scene, time = state
+        if self.continuous:  # The best actions are 1 and 3.
+            match = 1 - 0.5 * jnp.abs(action[0] - (1 + 2 * scene))
+        else:
+            match = action - 5 == scene
+        reward, following = jnp.where(scene < 2, match, scene > 2), scene + (scene == 2)
+        ended = (scene < 2) | (scene == 3)
+        return (following, time + 1), rl.TimeStep(following, reward, ended, time == 2)
+
+
+class Drift(rl.DeviceEnv):
+    """Noisy steps, and episodes of uneven length. `poison` spoils a step in some envs."""
+
+    observation_space = rl.Box(-jnp.inf, jnp.inf, (3,))
+    action_space = rl.Discrete(3)
+
+    def __init__(self, poison=None, chance=1.0):
+        self.poison, self.chance = poison, chance
+
+    def reset_one(self, key):
+        x = jax.random.normal(key, (3,))
+        return (x, 0), rl.TimeStep(x)
+
+    def step_one(self, state, action, key):
+        noise, (x, time) = jax.random.uniform(key, (5,)), state
+        reward, x = x[action], 0.8 * x + noise[:3] - 0.5
+        ended, spoilt = noise[3] < 0.15, noise[4] < self.chance
+        bad = {"observation": spoilt & ~ended, "reward": spoilt, "final": ended}
+        seen = (
+            jnp.where(bad[self.poison], jnp.nan, x)
+            if self.poison in ("observation", "final")
+            else x
+        )
+        reward = jnp.where(bad["reward"], jnp.inf, reward) if self.poison == "reward" else reward
+        info = {"is_success": ended, "age": time}
+        return (x, time + 1), rl.TimeStep(seen, reward, ended, time == 6, info=info)
+
+
+class Kitchen(rl.DeviceEnv):
+    """Three agents that leave at different steps, with every kind of observation, and a mask.
+
+    A legal action pays 1 and an illegal one NaN.
+    """
+
+    num_agents = 3
+    observation_space = {
+        "vector": rl.Box(-1, 1, (2,)),
+        "image": rl.Box(0, 255, (2, 6, 6), "uint8"),
+        "nested": (rl.Discrete(3, start=-1), {"pair": rl.Discrete([2, 4])}),
+    }
+
+    def __init__(self, several=False, stuck=False):
+        self.action_space = rl.Discrete([2, 3], start=[1, -1]) if several else rl.Discrete(5)
+        self.several, self.stuck = several, stuck
+
+    def _show(self, time, key):
+        noise = jax.random.uniform(key, (3, 79))
+        mask = (noise[:, :5] < 0.5).at[:, jnp.array([1, 3])].set(True) & (not self.stuck)
+        observation = {
+            "vector": noise[:, 5:7],
+            "image": (255 * noise[:, 7:]).reshape(3, 2, 6, 6),
+            "nested": (
+                jnp.full(3, time % 3 - 1),
+                {"pair": jnp.tile(jnp.array([1, time % 4]), (3, 1))},
+            ),
+        }
+        return (time, mask), rl.TimeStep(observation, action_mask=mask)
+
+    def reset_one(self, key):
+        return self._show(0, key)
+
+    def step_one(self, state, action, key):
+        time, mask = state
+        place = action + jnp.array([-1, 3]) if self.several else action[:, None]
+        legal = jnp.take_along_axis(mask, place, 1).all(1) | self.stuck
+        state, shown = self._show(time + 1, key)
+        done = time + 1 >= jnp.array([2, 3, 5])
+        cut = jnp.array([False, True, False])
+        return state, shown._replace(
+            reward=jnp.where(legal, 1.0, jnp.nan), terminated=done & ~cut, truncated=done & cut
+        )

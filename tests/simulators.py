@@ -1,0 +1,164 @@
+"""Python envs for the tests. No JAX, since workers import this."""
+
+import os
+import signal
+import time
+from pathlib import Path
+
+import gymnasium as gym
+import numpy as np
+from gymnasium import spaces
+
+
+class Walk(gym.Env):
+    """Seeded noise, an array that is reused, and a fault on request."""
+
+    observation_space = spaces.Box(-np.inf, np.inf, (2,), np.float64)
+    action_space = spaces.Discrete(3, start=-1)
+
+    def __init__(self, fault=None, at=20, pause=0.0, notes=None, env_index=None):
+        self.fault, self.at, self.pause, self.notes, self.index = fault, at, pause, notes, env_index
+        self.x, self.steps = np.zeros(2), 0
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        if self.notes and seed is not None:
+            threads = os.environ.get("OMP_NUM_THREADS")
+            with Path(self.notes).open("a") as file:
+                print(self.index, seed, os.getpid(), threads, file=file)
+        self.x[:], self.time = self.np_random.normal(size=2), 0
+        return self.x, {}
+
+    def step(self, action):
+        assert action.dtype == np.int64 and self.action_space.contains(action)
+        self.steps, self.time = self.steps + 1, self.time + 1
+        time.sleep(self.pause * self.np_random.random())
+        self.x += action + self.np_random.normal(size=2)
+        ended = bool(abs(self.x[0]) > 3)
+        result = (
+            self.x,
+            -abs(self.x[0]),
+            ended,
+            self.time == 6,
+            {"is_success": ended} if ended else {},
+        )
+        if self.index != 1 or self.steps < self.at:
+            return result
+        if self.fault == "raise":
+            raise ZeroDivisionError("the simulator broke")
+        if self.fault == "die":
+            os.kill(os.getpid(), signal.SIGSEGV)
+        if self.fault == "hang":
+            Path("hanging").touch()
+            time.sleep(600)
+        wrong = {"shape": np.zeros(3), "dtype": np.array(["a", "b"])}
+        if self.fault in wrong:
+            return wrong[self.fault], *result[1:]
+        return (*result[:3], {}) if self.fault == "four" else result
+
+
+class Strict(gym.Env):
+    """Raises on any action that its space or its mask does not allow."""
+
+    ACTIONS = {
+        "box": spaces.Box(
+            np.array([[0.1, -5], [2, -np.inf]]), np.array([[0.3, 5], [2.1, 0]]), dtype=float
+        ),
+        "bounded": spaces.Box(0.1, 0.3, (2,), np.float64),
+        "several": spaces.MultiDiscrete([[2, 3], [4, 1]], start=[[1, -1], [0, 7]], dtype=np.int16),
+        "binary": spaces.MultiBinary(3),
+        "masked": spaces.Discrete(4, start=10),
+        "nested": spaces.Dict(a=spaces.Discrete(2)),
+    }
+
+    def __init__(self, actions="masked", stuck=False):
+        self.action_space, self.masked, self.stuck = (
+            self.ACTIONS[actions],
+            actions == "masked",
+            stuck,
+        )
+        self.observation_space = spaces.Dict(
+            z=spaces.Tuple([spaces.Discrete(3, start=1), spaces.MultiBinary(2)]),
+            a=spaces.Box(0, 255, (6, 6, 3), np.uint8),
+        )
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.observation_space.seed(int(self.np_random.integers(2**31)))
+        self.time = 0
+        return self._show()
+
+    def step(self, action):
+        assert self.action_space.contains(action) and action.dtype == self.action_space.dtype, (
+            action
+        )
+        assert not self.masked or self.mask[action - 10], "illegal action"
+        self.time += 1
+        observation, info = self._show()
+        return observation, 1, self.time == 5, False, info
+
+    def _show(self):
+        self.mask = np.arange(4) == self.np_random.integers(4)
+        self.mask &= not (self.time == 5 or (self.stuck and self.time == 2))
+        observation = dict(reversed(self.observation_space.sample().items()))
+        return observation, {"action_mask": self.mask} if self.masked else {}
+
+
+class Team:
+    """PettingZoo's parallel API. Agent i earns i + 1 a step, and leaves after i + 2 steps."""
+
+    possible_agents = ["a", "b", "c"]
+
+    def __init__(self, uneven=False):
+        self.uneven = uneven
+
+    def observation_space(self, agent):
+        return spaces.Box(0, 9, (2 if self.uneven and agent == "c" else 1,))
+
+    def action_space(self, agent):
+        return spaces.Discrete(2)
+
+    def reset(self, seed=None, options=None):
+        self.agents, self.time = list(self.possible_agents), 0
+        return {agent: np.zeros(1) for agent in self.agents}, {}
+
+    def step(self, actions):
+        assert sorted(actions) == self.agents, f"actions for {sorted(actions)}"
+        self.time += 1
+        rank = {agent: self.possible_agents.index(agent) for agent in self.agents}
+        done = {agent: self.time == i + 2 for agent, i in rank.items()}
+        self.agents = [agent for agent in self.agents if not done[agent]]
+        return (
+            {agent: np.full(1, self.time) for agent in rank},
+            {agent: i + 1 for agent, i in rank.items()},
+            {agent: done[agent] and agent != "b" for agent in rank},
+            {agent: done[agent] and agent == "b" for agent in rank},
+            {},
+        )
+
+
+class RllibTeam(Team):
+    """The same game in RLlib's style, where the last agent is ended by "__all__" alone."""
+
+    observation_space = action_space = None
+
+    def __init__(self, config):
+        self.observation_spaces = dict.fromkeys(
+            self.possible_agents, spaces.Box(0, config["high"], (1,))
+        )
+        self.action_spaces = dict.fromkeys(self.possible_agents, spaces.Discrete(2))
+
+    def step(self, actions):
+        observations, rewards, ended, cut, infos = super().step(actions)
+        ended = {**ended, "c": False, "__all__": not self.agents}
+        return observations, rewards, ended, {**cut, "__all__": False}, infos
+
+
+class OldGym:
+    observation_space, action_space = spaces.Box(0, 1, (1,)), spaces.Discrete(2)
+
+    def reset(self):
+        return np.zeros(1)
+
+    def step(self, action):
+        return np.zeros(1), 0.0, False, {}

@@ -1,0 +1,112 @@
+"""Ways to drive the product from tests."""
+
+import json
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import jax
+import numpy as np
+from jax.flatten_util import ravel_pytree
+
+from jaxrl_e2e.run import build, logs, plan
+
+TESTS = Path(__file__).parent
+EXAMPLES = TESTS.parent / "examples"
+BINARY = str(Path(sys.executable).with_name("jaxrl-e2e"))
+TINY = dict(num_envs=4, rollout_length=8, hidden_sizes="8")
+
+
+def probe(name):
+    return f"{TESTS / 'probes.py'}:{name}"
+
+
+def simulator(name):
+    return f"{TESTS / 'simulators.py'}:{name}"
+
+
+def arguments(flags):
+    return [f"--{k}={json.dumps(v) if isinstance(v, dict) else v}" for k, v in flags.items()]
+
+
+def launch(command="train", prefix=(), environment=None, **flags):
+    return subprocess.Popen(
+        [*prefix, BINARY, command, *arguments(flags)],
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+        env=environment,
+    )
+
+
+def finish(process, seconds=180):
+    """The exit status and the output."""
+    try:
+        output, _ = process.communicate(timeout=seconds)
+    finally:
+        process.kill()
+    return process.returncode, output
+
+
+def wait_for(condition, process, seconds=180):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert process.poll() is None, process.communicate()[0]
+        assert time.monotonic() < deadline, finish(process, 0)
+        time.sleep(0.002)
+
+
+def rows(run_dir):
+    """The metric rows, without timings."""
+    every = logs.read_rows(Path(run_dir))
+    return [{k: v for k, v in row.items() if "second" not in k} for row in every]
+
+
+def summary(run_dir):
+    return json.loads(Path(run_dir, "summary.json").read_text())
+
+
+def hashes(run_dir):
+    return [member["params_sha256"] for member in summary(run_dir)["members"]]
+
+
+class Compiled:
+    """A sharded program with its state, and no run directory."""
+
+    def __init__(self, **flags):
+        self.plan = plan.resolve(flags)
+        self.program = build.program(self.plan, jax.devices())
+        self.init, self.chunk = build.compile_both(self.plan, self.program)
+        self.restart()
+
+    def restart(self, update=0):
+        self.state, self.update = build.first_state(self.plan, self.program, self.init, 0), update
+        return self
+
+    def advance(self, updates):
+        span = build.chunk_arguments(self.plan, self.update, self.update + updates, False)
+        self.state = jax.block_until_ready(self.chunk(self.state, *span))
+        self.update += updates
+        assert not getattr(self.plan.env.inner, "fault", None), self.plan.env.inner.fault
+        return self
+
+    def weights(self, member=0):
+        params = jax.device_get(self.state.members.learner.params)
+        return np.asarray(ravel_pytree(jax.tree.map(lambda x: x[member], params))[0])
+
+    def metrics(self, member=0):
+        sums = jax.device_get(self.state.members.sums)
+        sums, names = sums.high.astype(float) + sums.low, self.program.update.shapes.metrics
+        return logs.rows_from(sums, names, self.plan.env.num_agents, {})[member]
+
+    def rollouts(self, count, member=0):
+        """At lag 1, each rollout waits in the state."""
+        each = [jax.tree.map(np.array, self.advance(1).state.pending) for _ in range(count)]
+        return jax.tree.map(lambda *parts: np.concatenate([x[member] for x in parts]), *each)
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self.plan.env.close()
