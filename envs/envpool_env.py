@@ -35,10 +35,10 @@ def make(name: str, kwargs: Mapping[str, Any], info_keys: tuple[str, ...]) -> Ho
     for key in kwargs.keys() - set(known):
         raise unknown("env argument", key, known)
     kwargs = {"reward_clip": True, **kwargs} if atari else dict(kwargs)
-    with warnings.catch_warnings(action="ignore"):  # Gymnasium's, about bounds in float64.
-        spec = envpool.make_spec(name, **kwargs)
-        seen = spaces.convert(spec.observation_space)
-        taken = spaces.convert(spec.action_space, "action")
+    warnings.filterwarnings("ignore", ".*Box (low|high)'s precision lowered")  # In its own spaces.
+    spec = envpool.make_spec(name, **kwargs)
+    seen = spaces.convert(spec.observation_space)
+    taken = spaces.convert(spec.action_space, "action")
     if spec.config.max_num_players > 1:
         raise UsageError(f"{name} has several players, which is not supported for EnvPool.")
     available = [key[5:] for key in spec.state_array_spec if key.startswith("info:")]
@@ -69,12 +69,11 @@ class EnvPoolPool:
         self.buffers = Buffers(layout, len(seeds))
         self.buffers.signals[:, column.TERMINATED] = 1  # So that the reset counts as first.
         threads = min(max(workers, 1), len(seeds))
-        with warnings.catch_warnings(action="ignore"):
-            # A list of seeds: from a single one, pools with nearby seeds would share envs.
-            self._envs = require("envpool", "envpool").make(
-                name, "gymnasium", num_envs=len(seeds), num_threads=threads, seed=seeds, **kwargs
-            )
-            self._envs.async_reset()
+        # A list of seeds: from a single one, pools with nearby seeds would share envs.
+        self._envs = require("envpool", "envpool").make(
+            name, "gymnasium", num_envs=len(seeds), num_threads=threads, seed=seeds, **kwargs
+        )
+        self._envs.async_reset()
 
     def send(self) -> None:
         self._envs.send(self.buffers.action.copy())

@@ -1,6 +1,7 @@
 """What every command shares: reading flags, help, and exit statuses."""
 
 import os
+import re
 import sys
 import textwrap
 import traceback
@@ -8,12 +9,12 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
-from absl import app, flags
+from absl import app, flags, logging
 
 from jaxrl_e2e import settings
 from jaxrl_e2e.agents import catalog
 from jaxrl_e2e.errors import RunError, UsageError, unknown
-from jaxrl_e2e.run import flagfiles, plan
+from jaxrl_e2e.run import cluster, flagfiles, plan
 from jaxrl_e2e.run.options import Options
 from jaxrl_e2e.settings import Setting
 
@@ -25,6 +26,7 @@ def launch(main: Callable[[list[str]], int], describe: Callable[[list[str]], str
     """Run `main` as an absl binary. Its flags depend on the agent, so it parses them itself."""
 
     def guarded(argv: list[str]) -> int:
+        logging.set_verbosity(logging.WARNING)  # absl would print JAX's own notes.
         try:
             arguments = flagfiles.expand(argv[1:])
             if _HELP & set(arguments):
@@ -37,8 +39,13 @@ def launch(main: Callable[[list[str]], int], describe: Callable[[list[str]], str
         except KeyboardInterrupt:
             print("Interrupted.", file=sys.stderr)
             status = STOPPED
-        except Exception:
-            traceback.print_exc()
+        except Exception as error:
+            if jax.distributed.is_initialized() and re.search(
+                "(?i)gloo|nccl|heartbeat", str(error)
+            ):
+                print(f"Error: {cluster.LOST_PEER} ({str(error)[:200]})", file=sys.stderr)
+            else:
+                traceback.print_exc()
             status = FAILED
         if status == FAILED and jax.distributed.is_initialized():
             sys.stdout.flush()
@@ -47,7 +54,6 @@ def launch(main: Callable[[list[str]], int], describe: Callable[[list[str]], str
 
     def keep(argv: list[str]) -> list[str]:
         flags.FLAGS.mark_as_parsed()
-        flags.FLAGS["verbosity"].value = -1  # Warnings only: absl would print JAX's notes.
         return argv
 
     app.run(guarded, flags_parser=keep)

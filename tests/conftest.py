@@ -21,3 +21,7 @@ if "JAX_COMPILATION_CACHE_DIR" not in os.environ:  # Parallel workers and subpro
 @pytest.fixture(autouse=True)
 def in_empty_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+
+
+def pytest_addoption(parser):
+    parser.addoption("--kills", type=int, help="SIGKILLs per agent in the resume test.")

@@ -11,6 +11,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jaxrl_e2e.errors import UsageError, readable_bytes
 from jaxrl_e2e.types import Array, Inputs, Trajectory
 
 
@@ -32,6 +33,12 @@ def _rows(trajectory: Trajectory) -> Replay:
 
 
 def empty(blank: Trajectory, rollouts: int) -> Replay:
+    if rollouts * (len(blank.valid) + 1) >= 2**31:  # Rows are numbered in 32 bits.
+        size = rollouts * sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(_rows(blank)))
+        raise UsageError(
+            f"The replay buffer is too large for memory: it needs {readable_bytes(size)}. "
+            "Lower --replay_size."
+        )
     return jax.tree.map(
         lambda x: jnp.zeros((rollouts * len(x), *x.shape[1:]), x.dtype), _rows(blank)
     )

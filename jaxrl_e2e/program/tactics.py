@@ -25,7 +25,7 @@ def tactics_for(model: Model, weights: int) -> Tactics:
         least = math.ceil(3e8 / work)
         return Tactics(False, False, max(2**27 // inputs, 1), least, min(least, 1024), {})
     # Slices keep the activations in the cache.
-    most = max(2**17 // inputs, 64) if convolves else 512
+    most = max(2**17 // inputs, 64) if convolves else min(max(2**16 // inputs, 128), 512)
     options: dict[str, Any] = {
         # By default XLA aborts when one device waits 40 s for another, as for a slow simulator.
         "xla_cpu_collective_call_warn_stuck_seconds": 10**6,

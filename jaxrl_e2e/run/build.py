@@ -118,7 +118,11 @@ def compile_both(plan: Plan, program: ShardedProgram) -> tuple[Any, Any]:
     """The executables of `init` and `chunk`. The first compiles while the second is traced."""
     lowered = program.init.lower(*abstract(init_arguments(plan, 0)))
     with concurrent.futures.ThreadPoolExecutor(1) as thread:
-        init = thread.submit(lowered.compile)
+        # It runs once, so on CPU optimising it would cost more than it saves.
+        on_cpu = program.mesh.devices.flat[0].platform == "cpu"
+        init = thread.submit(
+            lowered.compile, {"xla_backend_optimization_level": 0} if on_cpu else None
+        )
         chunk = trace_chunk(plan, program, lowered.out_info).lower().compile()
     return init.result(), chunk
 

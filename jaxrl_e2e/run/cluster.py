@@ -1,8 +1,11 @@
 """Several processes: finding each other, and agreeing. With one process all of it is trivial."""
 
 import json
+import os
 import re
 import socket
+import sys
+import threading
 import time
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -16,6 +19,7 @@ from jaxrl_e2e.errors import RunError, UsageError
 from jaxrl_e2e.run.options import Placement
 
 HEARTBEAT_SECONDS = 15  # After this long in silence, a process counts as dead.
+LOST_PEER = "The link to another process broke. Start all again to resume from the last checkpoint."
 
 
 def backend_started() -> bool:
@@ -77,10 +81,12 @@ def join(placement: Placement, gpus: tuple[int, ...] | None) -> None:
             coordinator_bind_address=placement.coordinator if on_loopback else None,
         )
     jax.config.update("jax_enable_preemption_service", False)  # It would take over SIGTERM.
+    alarm = threading.Timer(placement.connect_timeout, _give_up, [placement.connect_timeout])
+    alarm.start()
     try:
         jax.distributed.initialize(
             local_device_ids=gpus,
-            initialization_timeout=placement.connect_timeout,
+            initialization_timeout=placement.connect_timeout + 10,
             heartbeat_timeout_seconds=HEARTBEAT_SECONDS,
             **arguments,
         )
@@ -91,6 +97,15 @@ def join(placement: Placement, gpus: tuple[int, ...] | None) -> None:
         ) from error
     except RuntimeError as error:
         raise RunError(f"The processes did not all connect: {error}") from error
+    finally:
+        alarm.cancel()
+
+
+def _give_up(seconds: int) -> None:
+    """JAX's own timeout cannot be caught: it aborts the process with a C++ stack trace."""
+    message = f"The processes did not all connect within --connect_timeout={seconds} seconds."
+    print(f"Error: {message} Check that each of them was started.", file=sys.stderr, flush=True)
+    os._exit(1)
 
 
 def _await(host: str, port: int, seconds: float) -> None:

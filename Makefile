@@ -1,0 +1,47 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check -c constraints.txt
+
+.PHONY: train test lint tpu wheel benchmark
+
+train: $(VENV)/.installed
+	$(BIN)/jaxrl-e2e train --env=CartPole-v1 --num_seeds=8
+
+test: lint
+	$(BIN)/pytest -q -n 2
+
+lint: $(VENV)/.installed-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy -p jaxrl_e2e
+
+# libtpu may ask a cloud metadata server as it starts, so it gets its own venv and no network.
+tpu: .venv-tpu/.installed
+	JAX_PLATFORMS=cpu TPU_SKIP_MDS_QUERY=1 unshare --map-root-user --net \
+		.venv-tpu/bin/pytest -q --noconftest tests/tpu_compile.py
+
+# The wheel is built from the sdist, and then trains outside the checkout.
+wheel: $(VENV)/.installed-dev
+	rm -rf dist
+	$(BIN)/python -m build
+	PYTHON=$(PYTHON) sh tests/try_wheel.sh
+
+benchmark: $(VENV)/.installed-dev
+	$(BIN)/python benchmarks/speed.py $(WORKLOADS)
+
+$(BIN)/python:
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/.installed: pyproject.toml constraints.txt | $(BIN)/python
+	$(INSTALL) -e .
+	touch $@
+
+$(VENV)/.installed-dev: pyproject.toml constraints.txt | $(BIN)/python
+	$(INSTALL) -e '.[dev]'
+	touch $@ $(VENV)/.installed
+
+.venv-tpu/.installed: pyproject.toml constraints.txt
+	$(PYTHON) -m venv .venv-tpu
+	.venv-tpu/bin/python -m pip install --quiet -c constraints.txt -e '.[tpu,envpool]' pytest
+	touch $@

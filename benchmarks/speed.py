@@ -1,0 +1,113 @@
+"""Time this package beside its peers, on the same work, in turns.
+
+    python benchmarks/speed.py [WORKLOAD ...] [--rounds=3]
+
+Each side is a process that stays alive and trains once per round, so a slow spell of the machine
+falls on all of them. A peer is installed into a venv of its own on first use.
+"""
+
+import argparse
+import importlib.metadata
+import json
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+HERE = Path(__file__).absolute().parent
+PEERS = {  # Rejax needs the older gymnax, and gets the same JAX as we have.
+    "rejax": ["rejax==0.1.3", "gymnax==0.0.9", f"jax=={importlib.metadata.version('jax')}"],
+    "sb3": ["torch==2.13.0", "stable-baselines3==2.9.2", "envpool==1.2.5"],
+}
+MLP = dict(network="mlp", hidden_sizes=[64, 64], activation="tanh")
+PPO = dict(agent="ppo", rollout_length=128, num_epochs=4, num_minibatches=4, learning_rate=2.5e-4)
+CARTPOLE = dict(env="CartPole-v1", num_envs=4, log_every=5000, **PPO, **MLP)
+PONG = dict(env="Pong-v5", num_envs=8, network="nature", total_steps=4096, log_every=4096, **PPO)
+GYM = CARTPOLE | dict(env="gymnasium/CartPole-v1", num_envs=8, total_steps=30_720)
+SAC = dict(agent="sac", env="Pendulum-v1", hidden_sizes=[256, 256], minibatch_size=256)
+SAC |= dict(num_envs=4, warmup_steps=0, replay_size=100_000, total_steps=640, log_every=320)
+BREAKOUT = dict(env="Breakout-MinAtar", num_envs=64, num_minibatches=8, log_every=100_000)
+
+# Each workload's flags, and its sides: a program, and what is particular to that side.
+WORKLOADS = {
+    "cartpole": (CARTPOLE | dict(total_steps=409_600), [("ours", {}), ("rejax", {})]),
+    "cartpole_32_seeds": (
+        CARTPOLE | dict(total_steps=30_720, num_seeds=32),
+        [("ours", {}), ("rejax", {}), ("rejax", {"spread": True})],
+    ),
+    "breakout": (CARTPOLE | BREAKOUT | dict(total_steps=327_680), [("ours", {}), ("rejax", {})]),
+    "pong": (PONG, [("ours", {}), ("sb3", {}), ("ours", {"precision": "bfloat16"})]),
+    "gymnasium": (
+        GYM,
+        [
+            ("ours", {"env_workers": 0}),
+            ("ours", {}),
+            ("sb3", {"threads": 1}),
+            ("sb3", {"threads": 1, "subprocesses": True}),
+        ],
+    ),
+    "sac": (SAC, [("ours", {}), ("ours", {"cores": 1}), ("rejax", {}), ("sb3", {})]),
+    "sac_2_seeds": (SAC | dict(num_seeds=2), [("ours", {}), ("ours", {"cores": 1})]),
+}
+
+
+def python_for(side):
+    if side not in PEERS:
+        return sys.executable
+    home, wanted = HERE.parent / f".venv-{side}", " ".join(PEERS[side])
+    python, stamp = home / "bin" / "python", home / "installed"
+    if not stamp.exists() or stamp.read_text() != wanted:
+        subprocess.run([sys.executable, "-m", "venv", "--clear", home], check=True)
+        subprocess.run([python, "-m", "pip", "install", "-q", *PEERS[side]], check=True)
+        stamp.write_text(wanted)
+    return python
+
+
+def compare(name, rounds):
+    flags, sides = WORKLOADS[name]
+    processes, results = [], [[] for _ in sides]
+    with tempfile.TemporaryDirectory() as folder:  # With an empty compilation cache.
+        for side, own in sides:
+            command = [python_for(side), HERE / f"side_{side}.py", json.dumps(flags | own)]
+            processes.append(
+                subprocess.Popen(
+                    command,
+                    stdin=subprocess.PIPE,
+                    stdout=subprocess.PIPE,
+                    text=True,
+                    cwd=folder,
+                    env=os.environ | {"XDG_CACHE_HOME": folder, "PYTHONWARNINGS": "ignore"},
+                )
+            )
+        for process in processes:
+            process.stdout.readline()  # Its imports are done.
+        for _ in range(rounds):
+            for process, own in zip(processes, results, strict=True):
+                print(file=process.stdin, flush=True)
+                own.append(json.loads(process.stdout.readline()))
+        for process in processes:
+            process.communicate()
+    print(f"\n{name}")
+    first = statistics.median(result["rate"] for result in results[0])
+    for (side, own), runs in zip(sides, results, strict=True):
+        rates = [run["rate"] for run in runs]
+        print(
+            f"  {side + ' ' + (json.dumps(own) if own else ''):<44}"
+            f"{statistics.median(rates):>9,.0f} steps/s ({min(rates):,.0f} to {max(rates):,.0f}); "
+            f"the first row is {first / statistics.median(rates):.2f}x this; "
+            f"compile {runs[0]['compile']:.1f} s; peak {runs[0]['peak_gb']:.2f} GB",
+            flush=True,
+        )
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("workloads", nargs="*", help=", ".join(WORKLOADS))
+    parser.add_argument("--rounds", type=int, default=3)
+    arguments = parser.parse_args()
+    if unknown := set(arguments.workloads) - set(WORKLOADS):
+        parser.error(f"unknown workloads {sorted(unknown)}; choose from {', '.join(WORKLOADS)}")
+    for workload in arguments.workloads or WORKLOADS:
+        compare(workload, arguments.rounds)

@@ -1,0 +1,19 @@
+"""A side's half of speed.py: one measurement for each line on stdin."""
+
+import json
+import os
+import resource
+import sys
+
+FLAGS = json.loads(sys.argv[1])
+if "cores" in FLAGS:
+    os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[: FLAGS.pop("cores")])
+
+
+def serve(measure):
+    """`measure` returns steps per second and seconds of compiling."""
+    print("ready", flush=True)
+    for _ in sys.stdin:
+        rate, compiling = measure()
+        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9
+        print(json.dumps({"rate": rate, "compile": compiling, "peak_gb": peak}), flush=True)

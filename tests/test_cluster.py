@@ -1,0 +1,137 @@
+"""Two real processes, on loopback only."""
+
+import os
+import shutil
+import signal
+import socket
+import subprocess
+from pathlib import Path
+
+import numpy as np
+import pytest
+from support import TINY, finish, launch, probe, rows, summary, wait_for
+
+import jaxrl_e2e as rl
+from jaxrl_e2e.run import checkpoints, cluster, hardware
+from jaxrl_e2e.run.options import Placement
+
+# gloo binds to the hostname's address, so the processes get a hostname of their own.
+PRIVATE = ["unshare", "--map-root-user", "--uts", "sh", "-c", 'hostname localhost; exec "$@"', "-"]
+ENDLESS = dict(env=probe("Drift"), total_steps="1B", log_every=320, mesh="1x2", run_dir="r", **TINY)
+
+
+@pytest.fixture
+def start():
+    if not shutil.which("unshare") or subprocess.run([*PRIVATE, "true"]).returncode:
+        pytest.skip("needs Linux namespaces to stay on loopback")
+    started = []
+
+    def start(*each):
+        with socket.create_server(("127.0.0.1", 0)) as free:
+            place = dict(coordinator=f"127.0.0.1:{free.getsockname()[1]}", num_processes=2)
+        one_device = os.environ | {"JAX_NUM_CPU_DEVICES": "1"}
+        for number, flags in enumerate(each):
+            if flags is not None:
+                started.append(
+                    launch("train", PRIVATE, one_device, **place, process_id=number, **flags)
+                )
+        return started[-2:]
+
+    yield start
+    for process in started:
+        process.kill()
+
+
+@pytest.mark.parametrize(
+    ("agent", "env", "mesh"),
+    [
+        ("ppo", "CartPole-v1", "1x2"),
+        ("impala", "CartPole-v1", "2x1"),
+        ("ppo", "envpool/CartPole-v1", "2x1"),
+        ("impala", "envpool/CartPole-v1", "1x2"),
+    ],
+)
+def test_two_processes_match_one_on_the_same_mesh(start, agent, env, mesh):
+    flags = dict(agent=agent, env=env, mesh=mesh, num_seeds=2, total_steps=128, **TINY)
+    processes = start(*[flags | dict(run_dir="two")] * 2)
+    one = rl.train(**flags)
+    (status, output), (other, silence) = map(finish, processes)
+    assert (status, other) == (0, 0), output + silence
+    assert "2 processes" in output and "Finished" not in silence
+    for ours, theirs in zip(rows("two"), rows(one.run_dir), strict=True):
+        np.testing.assert_allclose(
+            *(np.array(list(r.values()), float) for r in (ours, theirs)), 1e-4, 1e-6
+        )
+    values = [run.policy(1).value(np.full(4, 0.01)) for run in (one, rl.load_run("two"))]
+    assert values[0] == pytest.approx(values[1], abs=1e-4)
+
+
+def test_one_sigterm_stops_all_and_runs_pass_between_one_and_two_processes(start):
+    rl.train(**ENDLESS, callback=lambda rows: True)
+    processes = start(ENDLESS, ENDLESS)
+    wait_for(lambda: len(rows("r")) > 2, processes[0])
+    processes[1].send_signal(signal.SIGTERM)
+    assert [finish(process)[0] for process in processes] == [75, 75]
+    stopped = summary("r")["steps"]
+    assert checkpoints.steps_in(Path("r")) == [stopped, 320]
+    rl.train(**ENDLESS, callback=lambda rows: True)
+    rl.train(**ENDLESS | dict(run_dir="alone"), callback=lambda rows: rows[0]["step"] > stopped)
+    assert rows("r") == rows("alone")
+
+
+def test_when_one_dies_the_other_exits(start):
+    processes = start(ENDLESS, ENDLESS)
+    wait_for(lambda: rows("r"), processes[0])
+    processes[1].kill()
+    status, output = finish(processes[0], 30)
+    assert status == 1 and "another process" in output, output
+
+
+def test_different_flags_are_refused_in_both(start):
+    for process in start(ENDLESS, ENDLESS | dict(gamma=0.5)):
+        status, output = finish(process)
+        assert status == 2 and "--gamma: process 0 has 0.99, and process 1 has 0.5" in output, (
+            output
+        )
+
+
+@pytest.mark.parametrize(("alone", "words"), [(1, "did not answer"), (0, "did not all connect")])
+def test_a_missing_peer_times_out_clearly(start, alone, words):
+    (process,) = start(*[None] * alone, ENDLESS | dict(connect_timeout=1))
+    status, output = finish(process)
+    assert status == 1 and words in output and output.count("\n") == 1, output
+
+
+@pytest.mark.parametrize(
+    ("variables", "gpus"),
+    [
+        (dict(visible="0,1,2,3", STEP_TASKS_PER_NODE="1(x2)", GPUS_ON_NODE="4"), (0, 1, 2, 3)),
+        (dict(visible="2", STEP_TASKS_PER_NODE="4(x2)", GPUS_ON_NODE="4", LOCALID="2"), (0,)),
+        (dict(visible="0,1,2,3", STEP_TASKS_PER_NODE="4(x2)", GPUS_ON_NODE="4", LOCALID="2"), (2,)),
+        (dict(visible="0,1,2,3", STEP_TASKS_PER_NODE="4,2", NODEID="1", LOCALID="1"), (2, 3)),
+        (dict(visible="2,3", STEP_TASKS_PER_NODE="2", GPUS_PER_TASK="2", LOCALID="1"), (0, 1)),
+        (dict(visible=""), None),
+    ],
+)
+def test_a_slurm_task_takes_the_gpus_it_was_given(variables, gpus):
+    environment = {f"SLURM_{name}": value for name, value in variables.items()}
+    environment |= {"SLURM_JOB_ID": "1", "CUDA_VISIBLE_DEVICES": variables["visible"]}
+    assert cluster.slurm_gpus(environment) == gpus
+
+
+@pytest.mark.parametrize(("quota", "cores"), [("250000 100000", 3), ("max 100000", 6)])
+def test_cores_respect_affinity_and_container_limits(quota, cores, monkeypatch, tmp_path):
+    (tmp_path / "cpu.max").write_text(quota)
+    monkeypatch.setattr(hardware, "CGROUP", tmp_path)
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(6), raising=False)
+    assert hardware.usable_cores() == cores
+
+
+def test_device_ids_are_obeyed():
+    assert [device.id for device in hardware.start(Placement(device_ids=(1, 3)))] == [1, 3]
+
+
+def test_an_unused_nvidia_card_gets_a_warning(monkeypatch):
+    monkeypatch.setattr(hardware, "nvidia_card_present", lambda: True)
+    assert "jaxrl-e2e[cuda]" in hardware.notes(Placement(), "cpu")[0]
+    assert hardware.notes(Placement(platform="cpu"), "cpu") == []

@@ -1,0 +1,42 @@
+import re
+import subprocess
+import sys
+
+import pytest
+from support import TESTS
+
+import jaxrl_e2e as rl
+
+LAYERS = ["errors", "settings", "usercode", "spaces", "types", "networks", "agents", "program"]
+LAYERS += ["envs", "run", "results", "experiments"]
+
+
+@pytest.mark.parametrize("layer", LAYERS)
+def test_a_layer_imports_only_those_before_it(layer):
+    home = TESTS.parent / "jaxrl_e2e" / layer
+    files = list(home.glob("*.py")) or [home.with_suffix(".py")]
+    text = "".join(path.read_text() for path in files)
+    used = set(re.findall(r"^\s*from jaxrl_e2e\.(\w+)", text, re.M))
+    used |= set(
+        re.findall(r"\w+", " ".join(re.findall(r"^from jaxrl_e2e import (.*)", text, re.M)))
+    )
+    assert used <= set(LAYERS[: LAYERS.index(layer) + 1])
+
+
+def test_importing_starts_no_backend_defines_no_flag_and_spares_workers_jax():
+    code = """
+import sys, jaxrl_e2e as rl, jaxrl_e2e.envs.worker
+assert "jax" not in sys.modules
+[getattr(rl, name) for name in rl.__all__]
+from absl import flags
+from jaxrl_e2e.run import cluster
+assert not cluster.backend_started() and "env" not in flags.FLAGS
+"""
+    result = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
+
+
+def test_a_missing_extra_names_its_install_line(monkeypatch):
+    monkeypatch.setitem(sys.modules, "envpool", None)
+    with pytest.raises(rl.UsageError, match=r"pip install 'jaxrl-e2e\[envpool\]'"):
+        rl.train("envpool/Pong-v5")
