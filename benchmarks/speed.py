@@ -24,7 +24,7 @@ PEERS = {  # Rejax needs the older gymnax, and gets the same JAX as we have.
 MLP = dict(network="mlp", hidden_sizes=[64, 64], activation="tanh")
 PPO = dict(agent="ppo", rollout_length=128, num_epochs=4, num_minibatches=4, learning_rate=2.5e-4)
 CARTPOLE = dict(env="CartPole-v1", num_envs=4, log_every=5000, **PPO, **MLP)
-PONG = dict(env="Pong-v5", num_envs=8, network="nature", total_steps=4096, log_every=4096, **PPO)
+PONG = dict(env="Pong-v5", num_envs=8, network="nature", total_steps=3072, log_every=3072, **PPO)
 GYM = CARTPOLE | dict(env="gymnasium/CartPole-v1", num_envs=8, total_steps=30_720)
 SAC = dict(agent="sac", env="Pendulum-v1", hidden_sizes=[256, 256], minibatch_size=256)
 SAC |= dict(num_envs=4, warmup_steps=0, replay_size=100_000, total_steps=640, log_every=320)
@@ -38,12 +38,16 @@ WORKLOADS = {
         [("ours", {}), ("rejax", {}), ("rejax", {"spread": True})],
     ),
     "breakout": (CARTPOLE | BREAKOUT | dict(total_steps=327_680), [("ours", {}), ("rejax", {})]),
-    "pong": (PONG, [("ours", {}), ("sb3", {}), ("ours", {"precision": "bfloat16"})]),
+    "pong": (PONG, [("ours", {}), ("sb3", {})]),
+    "bfloat16": (
+        PONG | dict(total_steps=1024),
+        [("ours", {}), ("ours", {"precision": "bfloat16"})],
+    ),
     "gymnasium": (
         GYM,
         [
-            ("ours", {"env_workers": 0}),
             ("ours", {}),
+            ("ours", {"env_workers": 0}),
             ("sb3", {"threads": 1}),
             ("sb3", {"threads": 1, "subprocesses": True}),
         ],

@@ -12,6 +12,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 from jax.experimental import io_callback
 
 from jaxrl_e2e import spaces
@@ -53,6 +54,10 @@ class HostBridge(HostedEnv):
         self.num_agents, self.info_keys = layout.num_agents, layout.info_keys
         self.devices, self.workers = 1, 1  # In this process, and for each of those.
         self.timeout, self.rollout_length = math.inf, 1
+        self.overlapping = True  # Whether the program works between `send` and `recv`.
+        self._sent_dtype = (
+            np.int32 if isinstance(self.action_space, spaces.Discrete) else np.float32
+        )
         self.halting = False  # Set it to cut the current rollout short.
         self.halted = False  # Some step was cut short.
         self.fault: str | None = None
@@ -69,11 +74,16 @@ class HostBridge(HostedEnv):
         return HostBridge.recv(self, Hosted(index, jnp.zeros(len(keys), bool)))
 
     def send(self, state: Hosted, action: Array, keys: Array) -> Hosted:
-        pieces = jnp.array_split(action.ravel(), math.ceil(action.size * 4 / _LARGEST_ARGUMENT))
-        if action.dtype == jnp.int32 and len(pieces) == 1:  # Each argument costs a transfer.
-            pieces = [jnp.concatenate([state.pool[:1], pieces[0]])]
-        else:
-            pieces = [state.pool[:1], *pieces]
+        # One array of words, because each argument of a callback costs a transfer.
+        words = jnp.concatenate(
+            [
+                state.pool[:1],
+                lax.bitcast_convert_type(action.astype(self._sent_dtype), jnp.int32).ravel(),
+            ]
+        )
+        pieces = jnp.array_split(words, math.ceil(words.size * 4 / _LARGEST_ARGUMENT))
+        if not self.overlapping:  # Nothing happens before `recv`, so one callback does for both.
+            return state._replace(unsent=pieces)
         send = functools.partial(self._send, len(state.pool))
         return state._replace(pool=io_callback(send, _shape_of(state.pool), *pieces))
 
@@ -81,7 +91,12 @@ class HostBridge(HostedEnv):
         envs = len(state.pool)
         shapes = jax.tree.map(_shape_of, _shown(Buffers(self.layout, envs)))
         shapes = jax.ShapeDtypeStruct((2, envs), jnp.int32), shapes
-        (index, halted), shown = io_callback(self._recv, shapes, state.pool)
+        if state.unsent is None:
+            (index, halted), shown = io_callback(self._recv, shapes, state.pool)
+        else:
+            (index, halted), shown = io_callback(
+                lambda *pieces: self._recv(self._send(envs, *pieces)), shapes, *state.unsent
+            )
         observation, signals, mask = shown
         timestep = TimeStep(
             observation,
@@ -94,7 +109,7 @@ class HostBridge(HostedEnv):
             signals[:, column.GAME_OVER] > 0,
             {key: signals[:, column.INFO + i] for i, key in enumerate(self.layout.info_keys)},
         )
-        return state._replace(pool=index, halted=halted > 0), timestep
+        return state._replace(pool=index, halted=halted > 0, unsent=None), timestep
 
     def after(self, state: Hosted, value: Array) -> Hosted:
         return state._replace(pool=state.pool | jnp.isnan(value) * _SPARE_BIT)
@@ -116,20 +131,20 @@ class HostBridge(HostedEnv):
         return np.full(len(numbers), numbers[0], np.int32)
 
     def _send(self, envs: int, *pieces: Any) -> np.ndarray:
-        first, *rest = map(np.asarray, pieces)
+        words = np.concatenate([np.asarray(piece) for piece in pieces])
         if not self.halting:
             try:
-                lane = self._lanes[int(first[0]) & ~_SPARE_BIT]
+                lane = self._lanes[int(words[0]) & ~_SPARE_BIT]
                 action = lane.pool.buffers.action
                 lane.charge("act" if lane.steps % self.rollout_length else "learn")
-                values = np.concatenate(rest) if rest else first[1:]
+                values = words[1:].view(self._sent_dtype)
                 action[...] = spaces.cast_action(self.action_space, values.reshape(action.shape))
                 lane.pool.send()
                 lane.steps += 1
                 lane.charge("env")
             except BaseException as error:
                 self._fail(error)
-        return np.full(envs, first[0], np.int32)
+        return np.full(envs, words[0], np.int32)
 
     def _recv(self, index: Any) -> Tree:
         index = np.asarray(index) & ~_SPARE_BIT

@@ -1,6 +1,7 @@
 """Python envs, stepped one at a time into buffers. No JAX: this runs in workers."""
 
 import dataclasses
+import functools
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -60,17 +61,17 @@ class Writer:
         return action.copy() if action.ndim else action
 
     def observe(self, slot: int, observation: Any, info: Any, done: bool) -> None:
-        def copy(path: str, space: Any, into: np.ndarray, value: Any) -> None:
-            value = np.asarray(value)
-            if value.shape != space.shape:
-                raise UsageError(f"Its {path} has shape {value.shape}, but its space is {space}.")
-            if value.dtype != into.dtype and not _fits(value, into.dtype):
-                raise UsageError(f"Its {path} has dtype {value.dtype}, but its space is {space}.")
-            into[slot] = value
-
         layout, buffers = self.layout, self.buffers
-        spaces.map_leaves(copy, layout.observation_space, buffers.observation, observation)
-        mask = spaces.find_mask(observation, info)
+        into = buffers.observation
+        plain = type(observation) is type(into) is np.ndarray  # The usual case, kept short.
+        if plain and observation.dtype == into.dtype and observation.shape == into.shape[1:]:
+            into[slot] = observation
+            mask = info.get(spaces.MASK_KEY) if info else None
+        else:
+            spaces.map_leaves(
+                functools.partial(_copy, slot), layout.observation_space, into, observation
+            )
+            mask = spaces.find_mask(observation, info)
         if buffers.mask is None:
             if mask is not None:
                 raise UsageError(f"Its step gives an {spaces.MASK_KEY}, so its reset must too.")
@@ -97,6 +98,15 @@ class Writer:
         reward = reward if type(reward) is float else _number("reward", reward)
         extra = [_number(f"info[{key!r}]", info.get(key, np.nan)) for key in self.layout.info_keys]
         self.buffers.signals[slot] = (reward, terminated, truncated, first, reward, over, *extra)
+
+
+def _copy(slot: int, path: str, space: Any, into: np.ndarray, value: Any) -> None:
+    value = np.asarray(value)
+    if value.shape != space.shape:
+        raise UsageError(f"Its {path} has shape {value.shape}, but its space is {space}.")
+    if value.dtype != into.dtype and not _fits(value, into.dtype):
+        raise UsageError(f"Its {path} has dtype {value.dtype}, but its space is {space}.")
+    into[slot] = value
 
 
 def _fits(value: np.ndarray, dtype: np.dtype) -> bool:

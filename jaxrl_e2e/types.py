@@ -70,6 +70,7 @@ class Hosted(NamedTuple):
 
     pool: Array  # [envs] Their pool's number. Each callback passes it on, which orders them.
     halted: Array  # [envs] The host has failed or is stopping: the timestep is not real.
+    unsent: Tree = None  # Actions that will travel with the callback of `recv`.
     rest: Tree = None  # What the adapter keeps on the device.
 
 

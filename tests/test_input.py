@@ -146,7 +146,7 @@ def test_flags_outrank_the_agent_which_outranks_the_preset():
     agent = Patient(learning_rate=[3e-4, 1e-4], gamma=0.5, batch_size=64)
     planned = plan.resolve(dict(env=probe("Drift"), agent=agent, gamma="0.9,0.99", num_seeds=2))
     names = "preset", "num_epochs", "num_envs", "rollout_length", "bonus"
-    assert [planned.flags[name] for name in names] == ["ppo_classic", 7, 8, 8, 0.5]
+    assert [planned.flags[name] for name in names] == ["ppo_classic", 7, 16, 4, 0.5]
     members = [
         (m["hyper"]["learning_rate"], m["hyper"]["gamma"], m["seed"]) for m in planned.members()
     ]

@@ -34,13 +34,26 @@ class PolicyGradient(EpochAgent):
 
     def act(
         self, model: Model, params: Tree, inputs: Inputs, noise: Tree
-    ) -> tuple[Array, Prediction, Array | None]:
+    ) -> tuple[Array, Tree, Array | None]:
         prediction = model(params, inputs)
         action = model.head.sample(prediction.logits, noise)
-        return action, prediction._replace(memory=None), prediction.memory
+        value = None if self._values_later else prediction.value
+        return action, (prediction.logits, value), prediction.memory
 
     def behaviour(self, model: Model, params: Tree, trajectory: Trajectory) -> tuple[Array, Array]:
-        """The log-probabilities [T, N] and the values [T + 1, N] with which a rollout was made."""
-        log_prob = model.head.distribution(trajectory.record.logits).log_prob(trajectory.action)
-        values = jnp.concatenate([trajectory.record.value, model(params, trajectory.final).value])
-        return log_prob, values
+        """The log-probabilities [T, N] with which a rollout was made, and values [T + 1, N]."""
+        logits, values = trajectory.record
+        if self._values_later:
+            values = model(params, trajectory.inputs).value
+        values = jnp.concatenate([values, model(params, trajectory.final).value])
+        return model.head.distribution(logits).log_prob(trajectory.action), values
+
+    @property
+    def _values_later(self) -> bool:
+        """A small separate critic is cheaper once on the whole rollout than at every step."""
+        return (
+            self.network == "mlp"
+            and self.memory == "none"
+            and not self.shared_torso
+            and self.num_envs <= 16
+        )

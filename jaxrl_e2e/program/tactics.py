@@ -16,6 +16,14 @@ class Tactics(NamedTuple):
     compiler_options: dict[str, Any]
 
 
+# Where the cores are taken, or the products tiny, handing work to other threads only costs time.
+ONE_THREAD = {
+    "xla_cpu_multi_thread_eigen": False,
+    "xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED",
+    "xla_disable_hlo_passes": "cpu-parallel-task-assigner",
+}
+
+
 def tactics_for(model: Model, weights: int) -> Tactics:
     architecture = model.network.architecture
     inputs = sum(part.size for part in spaces.leaves(architecture.observation_space))

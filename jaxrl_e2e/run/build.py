@@ -15,7 +15,7 @@ from jaxrl_e2e.errors import UsageError, readable_bytes
 from jaxrl_e2e.program import mesh as meshes
 from jaxrl_e2e.program import shapes as rehearsal
 from jaxrl_e2e.program.sharded import ShardedProgram
-from jaxrl_e2e.program.tactics import tactics_for
+from jaxrl_e2e.program.tactics import ONE_THREAD, tactics_for
 from jaxrl_e2e.program.update import Update
 from jaxrl_e2e.run import cluster, hardware
 from jaxrl_e2e.run.plan import Plan
@@ -53,10 +53,17 @@ def program(plan: Plan, devices: Sequence[Any]) -> ShardedProgram:
     columns = shapes.minibatches.columns.shape[1]
     useful = min(columns, max(columns * shapes.sequence // update.tactics.split_samples, 1))
     mesh = meshes.build(devices, plan.num_members, envs, plan.options.mesh, useful)
-    update = Update(plan.env, plan.agent, update.model, shapes, update.tactics, mesh.shape["data"])
+    tactics, local = (
+        update.tactics,
+        sum(d.process_index == jax.process_index() for d in mesh.devices.flat),
+    )
+    small = columns * shapes.sequence < tactics.split_samples
+    if devices[0].platform == "cpu" and (small or 2 * local > hardware.usable_cores()):
+        tactics = tactics._replace(compiler_options=tactics.compiler_options | ONE_THREAD)
+    update = Update(plan.env, plan.agent, update.model, shapes, tactics, mesh.shape["data"])
     if not plan.options.target:
         _check_memory(plan, update, mesh)
-    staff(plan, max(sum(d.process_index == jax.process_index() for d in mesh.devices.flat), 1))
+    staff(plan, max(local, 1))
     return ShardedProgram(update, mesh)
 
 
@@ -70,6 +77,7 @@ def staff(plan: Plan, devices: int) -> None:
             plan.options.env_timeout,
             plan.flags["rollout_length"],
         )
+        bridge.overlapping = plan.agent.policy_lag > 0
         if isinstance(bridge, PythonBridge) and bridge.workers:
             bridge.check_portable()
 

@@ -73,9 +73,7 @@ class Loop:
         if self._saved != self.progress.update or self._failed_save():
             self._save()
         if failure := self._failed_save():
-            error = error or RunError(
-                f"{failure} Free some space, then run the same command again."
-            )
+            error = error or RunError(f"{failure} Mend that, and run the same command again.")
         finished = self.progress.update >= self.plan.updates
         status = "failed" if error else "finished" if finished else "stopped"
         result = self._summary(status, str(error) if error else None if finished else reason)
