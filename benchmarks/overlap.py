@@ -13,27 +13,28 @@ import jaxrl_e2e as rl
 
 os.environ["NPROC"] = "1"
 os.environ["XLA_FLAGS"] = "--xla_cpu_multi_thread_eigen=false"
-FLAGS = dict(preset="none", num_envs=8, rollout_length=64, hidden_sizes="512,512", devices=1)
+FLAGS = dict(preset="none", num_envs=32, rollout_length=64, hidden_sizes="512,512", devices=1)
 
 
 class Remote(gymnasium.Env):
     observation_space = gymnasium.spaces.Box(-1, 1, (16,))
     action_space = gymnasium.spaces.Discrete(4)
 
-    def __init__(self, wait):
-        self.wait = wait
+    def __init__(self, wait, env_index):
+        self.wait = wait if env_index == 0 else 0  # One wait for the batch, as for a remote server.
 
     def reset(self, seed=None, options=None):
         return np.zeros(16, np.float32), {}
 
     def step(self, action):
-        time.sleep(self.wait)
+        if self.wait:
+            time.sleep(self.wait)
         return np.full(16, action / 4, np.float32), float(action), False, False, {}
 
 
 def train(wait, lag, updates):
     folder = f"runs/overlap_{time.time_ns()}"
-    steps, kwargs = 512 * updates, {"wait": wait}
+    steps, kwargs = 32 * 64 * updates, {"wait": wait}
     return rl.train(
         Remote,
         env_kwargs=kwargs,
@@ -46,8 +47,8 @@ def train(wait, lag, updates):
     )
 
 
-wait = float(np.median(train(0, 0, 5).metrics["learn_seconds"])) / 512
-runs = [train(wait, lag, 12) for lag in (0, 1)]
+wait = float(np.median(train(0, 0, 3).metrics["learn_seconds"])) / 64
+runs = [train(wait, lag, 8) for lag in (0, 1)]
 rates = [float(np.median(run.metrics["steps_per_second"])) for run in runs]
 split = {part: runs[0].metrics[f"{part}_seconds"].sum() for part in ("env", "act", "learn")}
 print("At lag 0:", ", ".join(f"{part} {seconds:.1f} s" for part, seconds in split.items()))

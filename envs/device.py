@@ -1,13 +1,20 @@
 """On-device envs, written one env at a time."""
 
 import abc
+import warnings
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jaxrl_e2e import spaces
 from jaxrl_e2e.errors import unknown
 from jaxrl_e2e.types import Array, Env, TimeStep, Tree
+
+_UNMASKED_START = (
+    "The env's steps give an action_mask but its reset does not, so every action counts as legal "
+    "on an episode's first step. To mask that too, put action_mask in a dict observation."
+)
 
 
 class DeviceEnv(Env):
@@ -28,8 +35,9 @@ class DeviceEnv(Env):
     def reset(self, keys: Array) -> tuple[Tree, TimeStep]:
         # A state's dtypes may change in its first step; a loop needs them fixed.
         state = jax.eval_shape(jax.vmap(self.reset_one), keys)[0]
-        lead = (len(keys) * self.num_agents, *self.action_space.shape)
-        dtype = jnp.promote_types(self.action_space.stored_dtype, jnp.int32)
+        space = spaces.convert(self.action_space, "action")
+        lead = (len(keys) * self.num_agents, *space.shape)
+        dtype = jnp.int32 if isinstance(space, spaces.Discrete) else jnp.float32
         like = jax.eval_shape(self._step, state, jax.ShapeDtypeStruct(lead, dtype), keys)
         return self.recv(self._reset(keys, like))
 
@@ -75,7 +83,11 @@ class DeviceEnv(Env):
     def _reset(self, keys: Array, like: Tree) -> Tree:
         def one(key: Array) -> Tree:
             state, shown = self.reset_one(key)
-            timestep = TimeStep(shown.observation, first=True, action_mask=shown.action_mask)
+            mask = shown.action_mask
+            if mask is None and like[1].action_mask is not None:
+                warnings.warn(_UNMASKED_START, stacklevel=1)
+                mask = jax.tree.map(lambda x: jnp.ones(x.shape[1:], bool), like[1].action_mask)
+            timestep = TimeStep(shown.observation, first=True, action_mask=mask)
             timestep = timestep._replace(score=None if like[1].score is None else 0.0)
             return state, self._complete(timestep, dict.fromkeys(self.info_keys, jnp.nan))
 

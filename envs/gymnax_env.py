@@ -138,12 +138,7 @@ class GymnaxEnv(DeviceEnv):
                 )
         elif _overrides(self.env, "is_truncated"):
             truncated = self.env.is_truncated(after, self.params)
-        mask = spaces.find_mask(observation)
-        if mask is None and spaces.find_mask(info) is not None:
-            raise UsageError(
-                "A gymnax reset has no info, so an episode's first step would have no mask. "
-                f"Return '{spaces.MASK_KEY}' in a dict observation instead."
-            )
+        mask = spaces.find_mask(observation, info)
         timestep = TimeStep(
             self._stored(observation), reward, terminated, truncated, action_mask=mask
         )

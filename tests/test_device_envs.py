@@ -107,6 +107,17 @@ def test_a_time_limit_is_a_truncation_in_any_api(env, kwargs, terminates):
     assert seen.terminated[3, 0] == terminates
 
 
+def test_a_gymnax_mask_in_info_applies_from_the_second_step():
+    class Masking(Older):
+        def step_env(self, key, state, action, params):
+            *result, _ = super().step_env(key, state, action, params)
+            return *result, {"action_mask": jnp.array([1, 0])}
+
+    with pytest.warns(UserWarning, match="first step"):
+        seen = play(lookup.make(Masking, {}), [0] * 4)
+    assert seen.action_mask[:, 0, 1].tolist() == [True, False, False, False, True]
+
+
 def test_env_kwargs_reach_both_constructor_and_parameters():
     env = lookup.make("Catch-bsuite", {"rows": 6, "max_steps_in_episode": 2})
     assert env.observation_space.shape == (6, 5)

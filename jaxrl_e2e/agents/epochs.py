@@ -30,7 +30,9 @@ class EpochAgent(Agent):
         assert agent.batch_size is not None
         samples, size = agent.batch_size * env.num_agents, self.minibatch_size
         most = self.num_envs * env.num_agents if self.needs_sequences else samples
-        count = self.num_minibatches or (math.ceil(samples / size) if size else min(4, most))
+        count = self.num_minibatches or (math.ceil(samples / size) if size else 4)
+        if not size and "num_minibatches" not in self.given:  # A default gives way to the data.
+            count = min(count, most)
         if size and size > samples:
             raise UsageError(
                 f"--minibatch_size={size} exceeds the {samples} samples of an update. "

@@ -11,7 +11,7 @@ from jaxrl_e2e.networks.heads import Head
 from jaxrl_e2e.networks.model import Model
 from jaxrl_e2e.networks.torsos import Architecture
 from jaxrl_e2e.settings import setting
-from jaxrl_e2e.types import Array, Env, Inputs, Prediction, Trajectory, Tree
+from jaxrl_e2e.types import Array, Env, Inputs, Trajectory, Tree
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

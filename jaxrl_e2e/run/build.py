@@ -51,14 +51,16 @@ def program(plan: Plan, devices: Sequence[Any]) -> ShardedProgram:
     update = single_update(plan, devices[0].platform)
     shapes, envs = update.shapes, plan.agent.num_envs
     columns = shapes.minibatches.columns.shape[1]
-    useful = min(columns, max(columns * shapes.sequence // update.tactics.split_samples, 1))
+    shares = columns * shapes.sequence / update.tactics.split_samples
+    # Two CPU devices pool far more cheaply than many, unless their callbacks contend for Python.
+    pair = devices[0].platform == "cpu" and bridge_of(plan) is None and shares >= 1 / 8
+    useful = min(columns, max(int(shares), 2 if pair else 1))
     mesh = meshes.build(devices, plan.num_members, envs, plan.options.mesh, useful)
     tactics, local = (
         update.tactics,
         sum(d.process_index == jax.process_index() for d in mesh.devices.flat),
     )
-    small = columns * shapes.sequence < tactics.split_samples
-    if devices[0].platform == "cpu" and (small or 2 * local > hardware.usable_cores()):
+    if devices[0].platform == "cpu" and (shares < 1 or 2 * local > hardware.usable_cores()):
         tactics = tactics._replace(compiler_options=tactics.compiler_options | ONE_THREAD)
     update = Update(plan.env, plan.agent, update.model, shapes, tactics, mesh.shape["data"])
     if not plan.options.target:

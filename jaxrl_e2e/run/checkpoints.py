@@ -7,7 +7,6 @@ to a staging folder, which gets its step's name only after every file has been h
 import functools
 import hashlib
 import json
-import logging
 import os
 import shutil
 import threading
@@ -146,7 +145,6 @@ class Saver:
         self._staging = run_dir / ".saving"
         self._thread: threading.Thread | None = None
         self.failure: str | None = None  # Of the latest save.
-        logging.getLogger("absl").setLevel(logging.CRITICAL)  # orbax's own account of each save.
 
     def save(
         self, step: int, arrays: dict[str, Any], progress: dict[str, Any], first: Callable[[], None]

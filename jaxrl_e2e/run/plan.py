@@ -3,7 +3,6 @@
 import dataclasses
 import importlib.metadata
 import itertools
-import json
 import math
 from collections.abc import Mapping
 from pathlib import Path
@@ -16,12 +15,11 @@ from jaxrl_e2e.agents.base import Agent
 from jaxrl_e2e.envs import lookup
 from jaxrl_e2e.envs.standard import Standard
 from jaxrl_e2e.errors import UsageError
-from jaxrl_e2e.run import directory, presets
-from jaxrl_e2e.run.options import OPERATING, PLACEMENT, Options
+from jaxrl_e2e.run import directory, presets, resuming
+from jaxrl_e2e.run.options import Options
 
 _EITHER = {"rollout_length": "batch_size", "num_minibatches": "minibatch_size"}
 _EITHER |= {second: first for first, second in _EITHER.items()}
-_CODE = ("env", "agent", "network")  # Flags that may name the user's own code.
 _FACTS = ("format", "versions", "hardware", "spaces", "sources", "base_agent", "own_network")
 MOST_MEMBERS = 2**20
 
@@ -94,7 +92,7 @@ class Plan:
                 "num_agents": self.env.num_agents,
                 "masked": self.env.example.action_mask is not None,
             },
-            "sources": _fingerprints(self.flags),
+            "sources": resuming.fingerprints(self.flags),
             "base_agent": base.name,
             "own_network": any(
                 getattr(cls, m) is not getattr(base, m) for m in ("build_network", "act", "noise")
@@ -137,7 +135,7 @@ def resolve(given: Mapping[str, Any], stored: dict[str, Any] | None = None) -> P
         )
     env = None
     if stored:
-        values = _resumed(given, stored, cls)
+        values = resuming.values(given, stored, cls)
     else:
         values, env = _fresh(given, cls)
     options = Options(**{k: v for k, v in values.items() if k in settings.describe(Options)})
@@ -145,7 +143,7 @@ def resolve(given: Mapping[str, Any], stored: dict[str, Any] | None = None) -> P
     agent = cls(**{k: v for k, v in values.items() if k in settings.describe(cls)})
     if lookup.is_live(options.env):
         options, agent = _for_live_env(options, agent, given)
-    agent = _fitted(agent, env, given).resolve(env)
+    agent = agent.replace(given=frozenset(given)).resolve(env)
     options = dataclasses.replace(
         options,
         env_kwargs=options.env_kwargs or {},
@@ -200,56 +198,6 @@ def _require_env(values: Mapping[str, Any]) -> None:
         raise UsageError(f"Name an env, such as --env=CartPole-v1.{there}")
 
 
-def _resumed(given: dict[str, Any], stored: dict[str, Any], cls: type[Agent]) -> dict[str, Any]:
-    kept = {name: value for name, value in stored.items() if name not in PLACEMENT}
-    shown = directory.plain(given)
-    shown |= {
-        name: (lookup.full_name if name == "env" else usercode.name_of)(given[name])
-        for name in _CODE
-        if name in given
-    }
-    if "env_kwargs" in given:  # As at the start, they add to the preset's.
-        shipped = presets.load(stored["preset"]) if stored["preset"] in presets.names() else {}
-        shown["env_kwargs"] = (shipped.get("env_kwargs") or {}) | shown["env_kwargs"]
-        given = given | {"env_kwargs": stored["env_kwargs"] | given["env_kwargs"]}
-    for name, value in shown.items():
-        old = stored.get(name, value)
-        if name in OPERATING or value == old or (name, value) == ("network", "auto"):
-            continue
-        if name == "total_steps" and value > old:
-            continue
-        if name in _CODE and _has_moved(old, value, stored["sources"].get(name)):
-            continue
-        rule = "may only be raised" if name == "total_steps" else "cannot change"
-        raise UsageError(
-            f"--{name} {rule} when a run resumes: it was {_text(old)}, and is now {_text(value)}. "
-            "Leave the flag out, or start anew in another --run_dir (--init_from keeps the "
-            "weights)."
-        )
-    return settings.read_all(Options, kept) | settings.read_all(cls, kept) | given
-
-
-def _has_moved(old: str, new: str, fingerprint: str | None) -> bool:
-    """Whether two references name the same thing in the same file, in different places."""
-    same_name = usercode.is_reference(new) and new.rpartition(":")[2] == old.rpartition(":")[2]
-    return same_name and fingerprint is not None and usercode.fingerprint(new) == fingerprint
-
-
-def _text(value: Any) -> str:
-    if isinstance(value, list):
-        return ",".join(map(str, value)) or "empty"
-    return json.dumps(value) if isinstance(value, dict) else str(value)
-
-
-def _fingerprints(flags: Mapping[str, Any]) -> dict[str, str]:
-    found = {
-        name: usercode.fingerprint(flags[name])
-        for name in _CODE
-        if usercode.is_reference(flags[name])
-    }
-    return {name: digest for name, digest in found.items() if digest}
-
-
 def _for_live_env(
     options: Options, agent: Agent, given: Mapping[str, Any]
 ) -> tuple[Options, Agent]:
@@ -267,22 +215,6 @@ def _for_live_env(
     if agent.rollout_length and "rollout_length" not in given and not agent.batch_size:
         agent = agent.replace(rollout_length=agent.rollout_length * agent.num_envs)
     return dataclasses.replace(options, env_workers=0), agent.replace(num_envs=1)
-
-
-def _fitted(agent: Agent, env: Standard, given: Mapping[str, Any]) -> Agent:
-    """A preset's minibatches give way when the user's flags leave too little to fill them."""
-    if given.keys() & {"num_minibatches", "minibatch_size"} or not getattr(
-        agent, "num_minibatches", None
-    ):
-        return agent
-    slots = agent.num_envs * env.num_agents
-    samples = (
-        env.num_agents * agent.batch_size
-        if agent.batch_size
-        else slots * (agent.rollout_length or 128)
-    )
-    most = slots if agent.needs_sequences else samples  # type: ignore[attr-defined]
-    return agent.replace(num_minibatches=min(agent.num_minibatches, most))  # type: ignore[attr-defined]
 
 
 def _check_limits(plan: Plan) -> None:
