@@ -88,16 +88,19 @@ class HostBridge(HostedEnv):
         return state._replace(pool=io_callback(send, _shape_of(state.pool), *pieces))
 
     def recv(self, state: Hosted) -> tuple[Hosted, TimeStep]:
-        envs = len(state.pool)
-        shapes = jax.tree.map(_shape_of, _shown(Buffers(self.layout, envs)))
-        shapes = jax.ShapeDtypeStruct((2, envs), jnp.int32), shapes
-        if state.unsent is None:
-            (index, halted), shown = io_callback(self._recv, shapes, state.pool)
-        else:
-            (index, halted), shown = io_callback(
-                lambda *pieces: self._recv(self._send(envs, *pieces)), shapes, *state.unsent
-            )
-        observation, signals, mask = shown
+        envs, sent = len(state.pool), state.unsent is None
+        like = np.zeros((2, envs), np.int32), _shown(Buffers(self.layout, envs))
+
+        def receive(*arguments: Any) -> Tree:
+            """On TPU, all results of a callback must have the same rank."""
+            pool = arguments[0] if sent else self._send(envs, *arguments)
+            return jax.tree.map(np.ravel, self._recv(pool))
+
+        shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct((x.size,), x.dtype), like)
+        flat = io_callback(receive, shapes, *(state.unsent or [state.pool]))
+        (index, halted), (observation, signals, mask) = jax.tree.map(
+            lambda x, model: x.reshape(model.shape), flat, like
+        )
         timestep = TimeStep(
             observation,
             signals[:, column.REWARD],

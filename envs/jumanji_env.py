@@ -73,4 +73,10 @@ class JumanjiEnv(DeviceEnv):
         seen = spaces.map_leaves(
             lambda _, space, x: x, self.observation_space, timestep.observation
         )
-        return TimeStep(seen, action_mask=spaces.find_mask(timestep.observation))
+        mask = spaces.find_mask(timestep.observation)
+        if mask is not None and isinstance(self.action_space, spaces.Discrete):
+            # A trapped snake has no legal move, and still has to make the one that ends its game.
+            mask = mask.ravel() != 0
+            spaces.check_mask(self.action_space, mask.size)
+            mask |= spaces.leaves_no_choice(self.action_space, mask)
+        return TimeStep(seen, action_mask=mask)

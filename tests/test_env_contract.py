@@ -3,6 +3,7 @@
 import contextlib
 
 import gymnasium
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -56,6 +57,13 @@ def test_adapter_keeps_the_contract(name, kwargs):
 def test_a_return_is_the_mean_over_agents(kind):
     found = checked(simulator(kind), {"high": 9} if kind == "RllibTeam" else {})
     assert found.returns == pytest.approx([(1 * 2 + 2 * 3 + 3 * 4) / 3] * len(found.returns))
+
+
+def test_a_trapped_jumanji_player_may_make_its_last_move():
+    adapter = lookup.make("jumanji/Snake-v1", {}).inner
+    timestep = jax.jit(adapter.env.reset)(jax.random.PRNGKey(0))[1]
+    trapped = timestep.observation._replace(action_mask=jnp.zeros(4, bool))
+    assert adapter._shown(timestep.replace(observation=trapped)).action_mask.all()
 
 
 class Narrow(Drift):
