@@ -7,6 +7,7 @@ import shutil
 import signal
 import struct
 import time
+import types
 from pathlib import Path
 
 import jax
@@ -166,8 +167,11 @@ def test_a_full_disk_is_reported_and_costs_nothing(whole, recovers, monkeypatch,
 
     def callback(rows):
         if rows[0]["step"] == 256:
-            disk.setattr(checkpoints.Saver, "_commit", full)
-            disk.setattr(logs.Logs, "flush", full if recovers else logs.Logs.flush)
+            if recovers:  # Neither logs nor checkpoints can start.
+                disk.setattr(logs.Logs, "flush", full)
+                disk.setattr(shutil, "disk_usage", lambda _: types.SimpleNamespace(free=0))
+            else:  # It fills in the middle of a save.
+                disk.setattr(checkpoints.Saver, "_commit", full)
         elif recovers:
             assert "could not be saved" in capsys.readouterr().err  # At once, not at the end.
             disk.undo()

@@ -4,10 +4,13 @@ orbax restores a flipped bit in silence, and takes an empty folder for a checkpo
 to a staging folder, which gets its step's name only after every file has been hashed and synced.
 """
 
+import errno
 import functools
 import hashlib
 import json
+import logging
 import os
+import re
 import shutil
 import threading
 import urllib.parse
@@ -137,6 +140,10 @@ def set_aside_after(run_dir: Path, step: int) -> None:
         directory.write_json(run_dir / NEWEST, step)
 
 
+def _not_from_orbax(record: logging.LogRecord) -> bool:
+    return "orbax" not in record.pathname
+
+
 class Saver:
     """Writes one checkpoint at a time, in the background. Every process must call it alike."""
 
@@ -145,6 +152,7 @@ class Saver:
         self._staging = run_dir / ".saving"
         self._thread: threading.Thread | None = None
         self.failure: str | None = None  # Of the latest save.
+        logging.getLogger("absl").addFilter(_not_from_orbax)  # A failure is reported once, here.
 
     def save(
         self, step: int, arrays: dict[str, Any], progress: dict[str, Any], first: Callable[[], None]
@@ -179,7 +187,10 @@ class Saver:
             for task in tasks:
                 task()
         except Exception as error:  # orbax and tensorstore raise many kinds.
-            cause = str(error).strip().partition("\n")[0].partition(" [")[0][:300]
+            system = re.search(
+                r"OS error \d+: (?:E\w+ )?([^\]]+)", str(error)
+            )  # In tensorstore's text.
+            cause = system[1] if system else getattr(error, "strerror", None) or str(error)[:300]
             failure = f"Checkpoint {step} could not be saved: {cause}. Earlier ones are intact."
             self._warn(failure)
             return failure
@@ -188,6 +199,11 @@ class Saver:
     def _clear(self) -> None:
         shutil.rmtree(self._staging, ignore_errors=True)
         self._staging.mkdir()
+        # Where orbax itself meets a full disk, it prints a traceback for every array.
+        newest = [self._run_dir / FOLDER / str(step) for step in steps_in(self._run_dir)[:1]]
+        size = sum(file.stat().st_size for folder in newest for file in folder.rglob("*"))
+        if shutil.disk_usage(self._run_dir).free < size + 2**17:
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
     def _commit(self, path: Path, progress: dict[str, Any], listing: dict[str, Any]) -> None:
         files = {
