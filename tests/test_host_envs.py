@@ -155,6 +155,7 @@ def test_sliced_and_unsliced_learning_agree(shape, small_units, monkeypatch):
     ("flags", "order"),
     [
         (dict(num_epochs=1, num_minibatches=3, policy_lag=1), "sLr" * 6 + "sr" * 2),
+        (dict(num_envs=9, agent="impala", num_minibatches=1), "sLr" * 5 + "sr" * 3),
         (dict(num_epochs=5, num_minibatches=4, policy_lag=1), "sLLr" * 8 + "L" * 4),
         (dict(num_epochs=1, num_minibatches=3, policy_lag=0), "sr" * 8 + "L" * 3),
     ],
@@ -174,7 +175,7 @@ def test_learning_happens_between_send_and_recv(flags, order, small_units, monke
     monkeypatch.setattr(learner.Lesson, "gradient", watched)
     monkeypatch.setattr(HostBridge, "_send", note("s", HostBridge._send))
     monkeypatch.setattr(HostBridge, "_recv", note("r", HostBridge._recv))
-    with Compiled(**WALK, **flags, env_workers=0) as run:
+    with Compiled(**WALK | flags, env_workers=0) as run:
         events.clear()
         run.advance(1)
     assert "".join(events) == order

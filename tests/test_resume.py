@@ -252,7 +252,7 @@ EXTRA = {"sac": dict(gradient_steps=0.125, minibatch_size=8, replay_size=128, wa
 
 def killed_again_and_again(agent, kills, seed):
     """Returns how many of the kills came during a save."""
-    flags = FLAGS | dict(agent=agent, total_steps=32 * (8 + 6 * kills), **EXTRA.get(agent, {}))
+    flags = FLAGS | dict(agent=agent, total_steps=32 * (16 + 16 * kills), **EXTRA.get(agent, {}))
     rl.train(**flags | dict(run_dir="unbroken"))
     moments, during = random.Random(seed), 0
     for kill in range(kills):

@@ -5,6 +5,7 @@ unit is made to need the result of `send`, and `recv` to need the result of the 
 threads or queues, and the weights equal the unsliced ones to rounding.
 """
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -55,7 +56,8 @@ def overlap(
         (carry, total), steps = lax.scan(one_slice, (carry, teach(Lesson.nothing, work)), xs)
         return (carry, teach(Lesson.apply, work, total)), steps
 
-    slices = min(length // count, width // unit)
+    most = max(min(length // count, width // unit), 1)
+    slices = math.ceil(width / math.ceil(width / most))  # So that no slice is only padding.
     if slices > 1:
         busy, taken = count * slices, count
         grouped = jax.tree.map(lambda x: x[:busy].reshape(count, slices, *x.shape[1:]), draws)
