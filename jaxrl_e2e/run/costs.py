@@ -16,13 +16,13 @@ class Costs(NamedTuple):
 
 
 def of(traced: Any) -> Costs:
-    jaxpr = traced.jaxpr.jaxpr
-    return _walk(partial_eval.dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars))[0])
+    return _walk(traced.jaxpr.jaxpr)
 
 
 def _walk(jaxpr: Any) -> Costs:
     flops = pooled = 0.0
-    for equation in jaxpr.eqns:
+    # At every level, because JAX does not look for unused results inside a `while`.
+    for equation in partial_eval.dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars))[0].eqns:
         name, params = equation.primitive.name, equation.params
         if name == "dot_general":
             summed = (
