@@ -22,7 +22,8 @@ def of(traced: Any) -> Costs:
 def _walk(jaxpr: Any) -> Costs:
     flops = pooled = 0.0
     # At every level, because JAX does not look for unused results inside a `while`.
-    for equation in partial_eval.dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars))[0].eqns:
+    jaxpr, _ = partial_eval.dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars))
+    for equation in jaxpr.eqns:
         name, params = equation.primitive.name, equation.params
         if name == "dot_general":
             summed = (
