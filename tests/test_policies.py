@@ -105,7 +105,7 @@ def test_init_from_refuses_another_network(source, change, words):
 
 
 def test_a_run_of_format_1_loads_and_resumes(capsys):
-    """The folder was written by the first release. Never regenerate it."""
+    """Once format 1 is released, this folder must never be regenerated."""
     shutil.copytree(TESTS / "format_1", "old")
     before = rows("old")
     run = rl.load_run("old")
