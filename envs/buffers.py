@@ -53,6 +53,9 @@ class Pool(Protocol):
 
     buffers: Buffers
 
+    def reset(self, seeds: list[int]) -> None:
+        """Start new episodes, in place of a step."""
+
     def send(self) -> None:
         """Start a step with `buffers.action`."""
 

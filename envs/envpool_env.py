@@ -46,9 +46,11 @@ def make(name: str, kwargs: Mapping[str, Any], info_keys: tuple[str, ...]) -> Ho
         raise unknown("--log_info key", key, available)
     masked = isinstance(seen, dict) and spaces.MASK_KEY in seen or spaces.MASK_KEY in available
     layout = Layout(f"envpool/{name}", spaces.without_mask(seen), taken, info_keys, masked)
+    bridge = HostBridge(layout, functools.partial(EnvPoolPool, layout, name, kwargs, False))
     if atari:
-        return AtariBridge(layout, name, kwargs, spec.config.stack_num, spec.config.frame_skip)
-    return HostBridge(layout, functools.partial(EnvPoolPool, layout, name, kwargs, False))
+        bridge = AtariBridge(layout, name, kwargs, spec.config.stack_num, spec.config.frame_skip)
+    bridge.time_limit = spec.config.max_episode_steps
+    return bridge
 
 
 class EnvPoolPool:
@@ -67,13 +69,19 @@ class EnvPoolPool:
     ):
         self._layout, self._atari = layout, atari
         self.buffers = Buffers(layout, len(seeds))
+        sizes = dict(num_envs=len(seeds), num_threads=min(max(workers, 1), len(seeds)))
+        make = require("envpool", "envpool").make
+        self._make = functools.partial(make, name, "gymnasium", **sizes, **kwargs)
+        self._start(seeds)
+
+    def _start(self, seeds: list[int]) -> None:
         self.buffers.signals[:, column.TERMINATED] = 1  # So that the reset counts as first.
-        threads = min(max(workers, 1), len(seeds))
-        # A list of seeds: from a single one, pools with nearby seeds would share envs.
-        self._envs = require("envpool", "envpool").make(
-            name, "gymnasium", num_envs=len(seeds), num_threads=threads, seed=seeds, **kwargs
-        )
+        self._envs = self._make(seed=seeds)  # From a single seed, nearby pools would share envs.
         self._envs.async_reset()
+
+    def reset(self, seeds: list[int]) -> None:
+        self.close()  # EnvPool takes seeds only when it is made.
+        self._start(seeds)
 
     def send(self) -> None:
         self._envs.send(self.buffers.action.copy())

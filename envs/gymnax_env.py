@@ -94,7 +94,7 @@ class GymnaxEnv(DeviceEnv):
         )
         if limits.get(_LIMITS[0]) == 1 and not _declares(params, _LIMITS[0]):
             del limits[_LIMITS[0]]  # The base class's placeholder.
-        self.limit = next((int(limit) for limit in limits.values() if limit is not None), _NEVER)
+        self.time_limit = next((int(limit) for limit in limits.values() if limit is not None), None)
         self.action_space = spaces.convert(env.action_space(params), "action")
         shown = jax.eval_shape(lambda: self._reset_env(jax.random.key(0))[0])
         declared = spaces.convert(env.observation_space(params))
@@ -127,7 +127,7 @@ class GymnaxEnv(DeviceEnv):
         before, time = state[0], state[1] + 1
         step = self.env.step if self._wrapped else self.env.step_env
         observation, after, reward, *flags, info = step(key, before, action, self.params)
-        terminated, truncated = jnp.bool_(flags[0]), time >= self.limit
+        terminated, truncated = jnp.bool_(flags[0]), time >= (self.time_limit or _NEVER)
         if self._wrapped or not self._current:
             unlimited = step(key, before, action, self._lifted)
             terminated &= jnp.bool_(unlimited[3])

@@ -34,10 +34,11 @@ class _Lane:
     pool: Pool
     since: float
     steps: int = 0
+    busy: bool = False  # A callback is waiting for the simulators.
     seconds: dict[str, float] = dataclasses.field(default_factory=dict)
 
-    def charge(self, part: str) -> None:
-        now = time.perf_counter()
+    def charge(self, part: str, busy: bool = False) -> None:
+        now, self.busy = time.perf_counter(), busy
         self.seconds[part] = self.seconds.get(part, 0.0) + now - self.since
         self.since = now
 
@@ -120,14 +121,14 @@ class HostBridge(HostedEnv):
     # ---- On the host
 
     def _reset(self, index: Any, seeds: Any) -> np.ndarray:
-        numbers = np.asarray(index).tolist()
+        numbers, seeds = np.asarray(index).tolist(), np.asarray(seeds).tolist()
         try:
             with self._opening:
-                pool = self._open_pool(
-                    numbers, np.asarray(seeds).tolist(), self.workers, self.timeout
-                )
-                if numbers[0] in self._lanes:
-                    self._lanes[numbers[0]].pool.close()
+                if lane := self._lanes.get(numbers[0]):
+                    pool = lane.pool
+                    pool.reset(seeds)
+                else:
+                    pool = self._open_pool(numbers, seeds, self.workers, self.timeout)
                 self._lanes[numbers[0]] = _Lane(pool, time.perf_counter())
         except BaseException as error:
             self._fail(error)
@@ -139,7 +140,7 @@ class HostBridge(HostedEnv):
             try:
                 lane = self._lanes[int(words[0]) & ~_SPARE_BIT]
                 action = lane.pool.buffers.action
-                lane.charge("act" if lane.steps % self.rollout_length else "learn")
+                lane.charge("act" if lane.steps % self.rollout_length else "learn", busy=True)
                 values = words[1:].view(self._sent_dtype)
                 action[...] = spaces.cast_action(self.action_space, values.reshape(action.shape))
                 lane.pool.send()
@@ -156,7 +157,7 @@ class HostBridge(HostedEnv):
         if not self.halting:
             try:
                 lane = self._lanes[int(index[0])]
-                lane.charge("learn")
+                lane.charge("learn", busy=True)
                 lane.pool.recv()
                 shown = jax.tree.map(np.copy, _shown(lane.pool.buffers))
                 lane.charge("env")
@@ -185,6 +186,12 @@ class HostBridge(HostedEnv):
             for part in seconds:
                 seconds[part] += lane.seconds.pop(part, 0.0) / len(lanes)
         return seconds
+
+    @property
+    def stalled(self) -> bool:
+        """Whether a step has run past the timeout. Only worker processes can be stopped there."""
+        now, lanes = time.perf_counter(), list(self._lanes.values())
+        return any(lane.busy and now - lane.since > self.timeout for lane in lanes)
 
     def interrupt(self) -> None:
         """Cut the rollout short, even in the middle of a step. Safe from any thread."""

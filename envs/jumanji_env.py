@@ -39,6 +39,7 @@ class JumanjiEnv(DeviceEnv):
 
     def __init__(self, env: Any):
         self.env, spec = env, env.action_spec
+        self.time_limit = getattr(env, "time_limit", None)
         shown = jax.eval_shape(lambda: env.reset(jax.random.PRNGKey(0))[1].observation)
         self.observation_space = _space(env.observation_spec, shown)
         self._joint: tuple[int, ...] = ()
@@ -59,9 +60,7 @@ class JumanjiEnv(DeviceEnv):
         action = jnp.stack(jnp.unravel_index(action, self._joint)) if self._joint else action
         inner, timestep = self.env.step(state[0], action)
         # Jumanji reports most time limits as terminations.
-        cut = (
-            state[1] + 1 >= (getattr(self.env, "time_limit", None) or 2**30)
-        ) | timestep.discount.any()
+        cut = (state[1] + 1 >= (self.time_limit or 2**30)) | timestep.discount.any()
         return (inner, state[1] + 1), self._shown(timestep)._replace(
             reward=jnp.mean(timestep.reward),
             terminated=timestep.last() & ~cut,

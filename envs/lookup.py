@@ -77,12 +77,18 @@ def is_live(env: Any) -> bool:
 
 
 def make(
-    env: Any, kwargs: Mapping[str, Any], info_keys: tuple[str, ...] = (), agent_index: bool = False
+    env: Any,
+    kwargs: Mapping[str, Any],
+    info_keys: tuple[str, ...] = (),
+    agent_index: bool = False,
+    first_index: int = 0,
 ) -> Standard:
-    """`env` is a full name, a factory or an instance."""
+    """`env` is a full name, a factory or an instance. `env_index` counts from `first_index`."""
     name = full_name(env)
     try:
-        inner = _build(env if not isinstance(env, str) else name, name, kwargs, info_keys)
+        inner = _build(
+            env if not isinstance(env, str) else name, name, kwargs, info_keys, first_index
+        )
         inner.info_keys = info_keys
         return standardize(inner, agent_index)
     except (UsageError, RunError):
@@ -94,7 +100,9 @@ def make(
         ) from error
 
 
-def _build(env: Any, name: str, kwargs: Mapping[str, Any], info_keys: tuple[str, ...]) -> Env:
+def _build(
+    env: Any, name: str, kwargs: Mapping[str, Any], info_keys: tuple[str, ...], first_index: int
+) -> Env:
     source, _, bare = name.partition("/")
     if isinstance(env, str) and source in _SOURCES:
         if source == "envpool":
@@ -109,7 +117,7 @@ def _build(env: Any, name: str, kwargs: Mapping[str, Any], info_keys: tuple[str,
         env = functools.partial(gymnasium.make, spec, disable_env_checker=True)
     target = usercode.load(env) if isinstance(env, str) else env
     if isinstance(target, type) or (callable(target) and not hasattr(target, "reset")):
-        return _from_factory(env, target, name, kwargs, info_keys)
+        return _from_factory(env, target, name, kwargs, info_keys, first_index)
     if is_live(target):
         if isinstance(env, str) or kwargs:
             raise UsageError(
@@ -120,7 +128,12 @@ def _build(env: Any, name: str, kwargs: Mapping[str, Any], info_keys: tuple[str,
 
 
 def _from_factory(
-    env: Any, target: Any, name: str, kwargs: Mapping[str, Any], info_keys: tuple[str, ...]
+    env: Any,
+    target: Any,
+    name: str,
+    kwargs: Mapping[str, Any],
+    info_keys: tuple[str, ...],
+    first_index: int,
 ) -> Env:
     arguments = gymnax_env.arguments_of(target)
     takes_any = False
@@ -136,7 +149,7 @@ def _from_factory(
         )
     if _wants_dict(target, arguments, passed, rest):
         passed, rest = {**passed, arguments[0]: rest}, {}
-    factory = Factory(env, passed, "env_index" in arguments)
+    factory = Factory(env, passed, first_index if "env_index" in arguments else None)
     try:
         sample = factory(0)
     except TypeError:

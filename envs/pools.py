@@ -19,7 +19,7 @@ from jaxrl_e2e.envs.buffers import Buffers, Layout, Pool
 from jaxrl_e2e.envs.simulators import Factory
 from jaxrl_e2e.errors import RunError
 
-_ONE_THREAD = dict.fromkeys(
+ONE_MATH_THREAD = dict.fromkeys(
     (
         "OMP_NUM_THREADS",
         "OPENBLAS_NUM_THREADS",
@@ -51,6 +51,9 @@ class LocalPool:
         self.buffers = Buffers(layout, len(seeds))
         self._group = worker.Group(factory, layout, self.buffers)
         self._group.start(range(len(seeds)), numbers, seeds)
+
+    def reset(self, seeds: list[int]) -> None:
+        self._group.reset(seeds)
 
     def send(self) -> None:
         self._group.step()
@@ -85,9 +88,10 @@ class WorkerPool:
         self._deadline: float | None = None
         self._closed = threading.Event()
         self._workers: list[subprocess.Popen[bytes]] = []
-        environment = os.environ | _ONE_THREAD | {"JAX_PLATFORMS": "cpu"}
+        environment = os.environ | ONE_MATH_THREAD | {"JAX_PLATFORMS": "cpu"}
         environment["PYTHONPATH"] = os.pathsep.join(filter(None, sys.path))
-        for rows in np.array_split(np.arange(len(seeds)), min(workers, len(seeds))):
+        self._shares = np.array_split(np.arange(len(seeds)), min(workers, len(seeds)))
+        for rows in self._shares:
             own = [numbers[row] for row in rows], [seeds[row] for row in rows]
             task = cloudpickle.dumps((factory, layout, path, len(seeds), rows.tolist(), *own))
             process = subprocess.Popen(
@@ -100,6 +104,10 @@ class WorkerPool:
             self._workers.append(process)
             self._tell(process, pickle.dumps(sys.path) + task)
         threading.Thread(target=self._watch, daemon=True).start()
+
+    def reset(self, seeds: list[int]) -> None:
+        for process, rows in zip(self._workers, self._shares, strict=True):
+            self._tell(process, worker.RESET + pickle.dumps([seeds[row] for row in rows]))
 
     def send(self) -> None:
         for process in self._workers:
@@ -171,9 +179,11 @@ class WorkerPool:
             return f"A step took longer than --env_timeout={self._timeout:g} seconds."
         codes = [process.wait(), *(other.poll() for other in self._workers)]
         code = next((c for c in codes if c and c != -9), codes[0]) or 0
-        how = (
-            f"was killed by {signal.Signals(-code).name}"
-            if code < 0
-            else f"exited with status {code}"
-        )
+        how = how_it_ended(code)
         return f"A worker process died: it {how}. To debug the env, use --env_workers=0."
+
+
+def how_it_ended(code: int) -> str:
+    return (
+        f"was killed by {signal.Signals(-code).name}" if code < 0 else f"exited with status {code}"
+    )

@@ -13,6 +13,8 @@ from jaxrl_e2e.envs.host import HostBridge
 from jaxrl_e2e.envs.simulators import Factory
 from jaxrl_e2e.errors import RunError, UsageError
 
+_LIMITS = ("max_episode_steps", "max_cycles")
+
 
 class PythonBridge(HostBridge):
     def __init__(self, layout: Layout, factory: Factory):
@@ -54,4 +56,7 @@ def bridge(name: str, sample: Any, factory: Factory, info_keys: tuple[str, ...])
         raise UsageError(f"The env {name} cannot be used. {error}") from error
     except Exception as error:
         raise RunError(f"The env {name} failed.\n{traceback.format_exc().rstrip()}") from error
-    return PythonBridge(layout, factory)
+    made = PythonBridge(layout, factory)
+    limits = (getattr(o, n, None) for o in (getattr(sample, "spec", None), sample) for n in _LIMITS)
+    made.time_limit = next((limit for limit in limits if isinstance(limit, int)), None)
+    return made

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import os
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -11,6 +12,8 @@ from jaxrl_e2e import spaces, usercode
 from jaxrl_e2e.envs.buffers import Buffers, Layout
 from jaxrl_e2e.errors import UsageError
 
+# "TURN/SHARERS": the workers of a search take turns at the indices, so no two ports collide.
+INDEX_SHARE = "JAXRL_E2E_INDEX_SHARE"
 OLD_GYM = (
     "The env uses the old gym API. Wrap it with shimmy.GymV21CompatibilityV0(env=...), from "
     "`pip install shimmy[gym-v21]`, or have reset(seed=...) return (observation, info) and step "
@@ -24,11 +27,14 @@ class Factory:
 
     target: str | Callable[..., Any]  # A reference is imported anew in each worker.
     kwargs: Mapping[str, Any]
-    wants_index: bool = False
+    first_index: int | None = None  # None if the env takes no `env_index`.
 
     def __call__(self, index: int) -> Any:
         build = usercode.load(self.target) if isinstance(self.target, str) else self.target
-        return build(**self.kwargs, **({"env_index": index} if self.wants_index else {}))
+        if self.first_index is None:
+            return build(**self.kwargs)
+        turn, sharers = map(int, os.environ.get(INDEX_SHARE, "0/1").split("/"))
+        return build(**self.kwargs, env_index=(self.first_index + index) * sharers + turn)
 
 
 def reset(env: Any, seed: int | None) -> tuple[Any, Any]:

@@ -16,7 +16,7 @@ class Standard(Env):
     def __init__(self, inner: Any, agent_index: bool):
         self.inner, self.agent_index = inner, agent_index
         self.num_agents, self.frames_per_step = inner.num_agents, inner.frames_per_step
-        self.info_keys = inner.info_keys
+        self.info_keys, self.time_limit = inner.info_keys, inner.time_limit
         self.action_space = spaces.convert(inner.action_space, "action")
         self._seen = spaces.without_mask(spaces.convert(inner.observation_space))
         self.observation_space = self._seen

@@ -21,7 +21,7 @@ from jaxrl_e2e.envs.multiagent import ManyAgents
 from jaxrl_e2e.envs.simulators import Factory, SingleAgent, Writer
 from jaxrl_e2e.errors import UsageError
 
-STEP, DONE, FAILED = b"s", b"d", b"f"
+STEP, RESET, DONE, FAILED = b"s", b"r", b"d", b"f"
 
 
 class Group:
@@ -33,10 +33,14 @@ class Group:
 
     def start(self, rows: Sequence[int], numbers: Sequence[int], seeds: Sequence[int]) -> None:
         kind = SingleAgent if self._layout.agents is None else ManyAgents
-        for row, number, seed in zip(rows, numbers, seeds, strict=True):
+        for row, number in zip(rows, numbers, strict=True):
             slot = row * self._layout.num_agents
             self._simulators.append(kind(self._factory(number), self._writer, slot))
-            self._simulators[-1].reset(seed)
+        self.reset(seeds)
+
+    def reset(self, seeds: Sequence[int]) -> None:
+        for simulator, seed in zip(self._simulators, seeds, strict=True):
+            simulator.reset(seed)
 
     def step(self) -> None:
         for simulator in self._simulators:
@@ -76,8 +80,11 @@ def main() -> None:
             memory = mmap.mmap(file.fileno(), 0)
         group = Group(factory, layout, Buffers(layout, envs, memory))
         group.start(rows, numbers, seeds)
-        while os.write(answers.fileno(), DONE) and orders.read1(1) == STEP:
-            group.step()
+        while os.write(answers.fileno(), DONE) and (order := orders.read1(1)):
+            if order == STEP:
+                group.step()
+            else:
+                group.reset(pickle.load(orders))
     except BaseException as error:
         cause = str(error) if isinstance(error, UsageError) else "\n" + traceback.format_exc()
         with contextlib.suppress(OSError), answers:

@@ -7,14 +7,13 @@ It takes the flags of `train`, and writes no run directory.
 """
 
 import dataclasses
-from pathlib import Path
 from typing import Any
 
 from jaxrl_e2e import settings
 from jaxrl_e2e.errors import UsageError
 from jaxrl_e2e.experiments import command
 from jaxrl_e2e.program.mesh import name_of
-from jaxrl_e2e.run import announce, cluster, directory, flagfiles, hardware, timing
+from jaxrl_e2e.run import announce, cluster, directory, hardware, timing
 from jaxrl_e2e.run.console import Console, count, table, warn
 from jaxrl_e2e.run.options import Options
 from jaxrl_e2e.run.plan import resolve
@@ -42,14 +41,11 @@ class Benchmark:
 
 
 def main(arguments: list[str]) -> int:
-    mine, rest = flagfiles.parse(arguments, settings.describe(Benchmark))
+    mine, given, rest = command.parse(arguments, Benchmark, Options)
     own = Benchmark(**settings.read_all(Benchmark, mine))
-    given: dict[str, Any]
-    given, rest = flagfiles.parse(rest, settings.describe(Options))
     for name in given.keys() & {"run_dir", "dry_run", "target", "init_from"}:
         raise UsageError(f"--{name} belongs to `jaxrl-e2e train`. Leave it out.")
-    if own.out and not Path(own.out).absolute().parent.is_dir():
-        raise UsageError(f"--out={own.out}: its folder does not exist.")
+    out = own.out and directory.check_output("out", own.out)
     devices = hardware.start(Options(**settings.read_all(Options, given)))
     given |= command.agent_flags(given, rest, None, Benchmark)
     console = Console(silent=not cluster.leads())
@@ -74,8 +70,8 @@ def main(arguments: list[str]) -> int:
         )
     if own.trace:
         console.say(f"The trace is in {own.trace}. Open it with XProf or Perfetto.")
-    if own.out and cluster.leads():
-        directory.write_json(Path(own.out), results)
+    if out and cluster.leads():
+        directory.write_json(out, results)
     return command.FINISHED
 
 
@@ -106,11 +102,7 @@ def _measure(
 
 
 def run() -> None:
-    own = list(settings.describe(Benchmark).values())
-    command.launch(
-        main,
-        lambda args: command.help_text(__doc__, own + command.training_settings(args), "Objective"),
-    )
+    command.launch(main, lambda args: command.training_help(__doc__, args, Benchmark))
 
 
 if __name__ == "__main__":

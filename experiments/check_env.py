@@ -13,7 +13,7 @@ from jaxrl_e2e.envs import lookup
 from jaxrl_e2e.envs.host import HostBridge
 from jaxrl_e2e.errors import RunError, UsageError
 from jaxrl_e2e.experiments import command
-from jaxrl_e2e.run import env_check, flagfiles, hardware
+from jaxrl_e2e.run import build, env_check, flagfiles, hardware
 from jaxrl_e2e.run.console import count, number, table, warn
 from jaxrl_e2e.run.options import Options
 from jaxrl_e2e.settings import setting
@@ -40,10 +40,8 @@ def main(arguments: list[str]) -> int:
         raise UsageError("Name an env, such as --env=CartPole-v1 or --env=path/to/file.py:MyEnv.")
     hardware.start(options)
     env = lookup.make(options.env, options.env_kwargs or {}, options.log_info)
-    if hosted := isinstance(env.inner, HostBridge):
-        cores = hardware.usable_cores()
-        env.inner.workers = cores if options.env_workers is None else options.env_workers
-        env.inner.timeout = options.env_timeout
+    build.staff(env, options)
+    hosted = isinstance(env.inner, HostBridge)
     rows = [
         ["Env", f"{lookup.full_name(options.env)}, on the {'host' if hosted else 'device'}"],
         ["Observation", env.observation_space],

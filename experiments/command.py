@@ -13,7 +13,7 @@ from absl import app, flags, logging
 
 from jaxrl_e2e import settings
 from jaxrl_e2e.agents import catalog
-from jaxrl_e2e.errors import RunError, UsageError, unknown
+from jaxrl_e2e.errors import RunError, UsageError, unknown, without_passwords
 from jaxrl_e2e.run import cluster, flagfiles, plan
 from jaxrl_e2e.run.options import Options
 from jaxrl_e2e.settings import Setting
@@ -34,7 +34,7 @@ def launch(main: Callable[[list[str]], int], describe: Callable[[list[str]], str
                 return FINISHED
             status = main(arguments)
         except (UsageError, RunError) as error:
-            print(f"Error: {error}", file=sys.stderr)
+            print(f"Error: {without_passwords(str(error))}", file=sys.stderr)
             status = BAD_INPUT if isinstance(error, UsageError) else FAILED
         except KeyboardInterrupt:
             print("Interrupted.", file=sys.stderr)
@@ -45,7 +45,7 @@ def launch(main: Callable[[list[str]], int], describe: Callable[[list[str]], str
             ):
                 print(f"Error: {cluster.LOST_PEER} ({str(error)[:200]})", file=sys.stderr)
             else:
-                traceback.print_exc()
+                print(without_passwords(traceback.format_exc()), end="", file=sys.stderr)
             status = FAILED
         if status == FAILED and jax.distributed.is_initialized():
             sys.stdout.flush()
@@ -57,6 +57,19 @@ def launch(main: Callable[[list[str]], int], describe: Callable[[list[str]], str
         return argv
 
     app.run(guarded, flags_parser=keep)
+
+
+def status_of(status: str | None) -> int:
+    return STOPPED if status == "stopped" else FINISHED
+
+
+def parse(arguments: list[str], *owners: type) -> list[Any]:
+    """The text given for the settings of each dataclass, and last the arguments left over."""
+    found: list[Any] = []
+    for owner in owners:
+        values, arguments = flagfiles.parse(arguments, settings.describe(owner))
+        found.append(values)
+    return [*found, arguments]
 
 
 def refuse_leftovers(rest: Sequence[str], known: Sequence[str], agent: Any = None) -> None:
@@ -91,6 +104,11 @@ def training_settings(arguments: list[str]) -> list[Setting]:
     own = list(settings.describe(Options).values())
     first = [setting for setting in own if setting.group == "What to train"]
     return [*first, *settings.describe(cls).values(), *(s for s in own if s not in first)]
+
+
+def training_help(intro: str | None, arguments: list[str], *owners: type) -> str:
+    own = [setting for owner in owners for setting in settings.describe(owner).values()]
+    return help_text(intro, own + training_settings(arguments), "Objective")
 
 
 def grouped(described: Sequence[Setting], other: str) -> dict[str, list[Setting]]:

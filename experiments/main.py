@@ -8,6 +8,11 @@ from jaxrl_e2e.errors import unknown
 
 COMMANDS = {
     "train": "Train one or many members, or resume a run",
+    "search": "Search hyperparameters",
+    "evolve": "Train a population in generations",
+    "evaluate": "Play whole episodes with a trained policy; record a video",
+    "report": "Draw curves and statistics of runs, as one HTML file",
+    "export": "Write a policy as ONNX, or its weights as .npz",
     "check_env": "Test an env against the contract; show its spaces and speed",
     "benchmark": "Measure steps per second here, and where the time goes",
 }

@@ -8,24 +8,21 @@ A comma list on an agent's float flag is a sweep. A preset overrides the default
 override the preset. Add --agent=NAME to --help for that agent's flags.
 """
 
-from jaxrl_e2e import settings
 from jaxrl_e2e.experiments import command
-from jaxrl_e2e.run import flagfiles, training
+from jaxrl_e2e.run import training
 from jaxrl_e2e.run.options import Options
 
 
 def main(arguments: list[str]) -> int:
-    given, rest = flagfiles.parse(arguments, settings.describe(Options))
+    given, rest = command.parse(arguments, Options)
     outcome = training.train(
         given, complete=lambda stored: command.agent_flags(given, rest, stored)
     )
-    return command.STOPPED if outcome.summary.get("status") == "stopped" else command.FINISHED
+    return command.status_of(outcome.summary.get("status"))
 
 
 def run() -> None:
-    command.launch(
-        main, lambda args: command.help_text(__doc__, command.training_settings(args), "Objective")
-    )
+    command.launch(main, lambda args: command.training_help(__doc__, args))
 
 
 if __name__ == "__main__":

@@ -2,6 +2,7 @@
 
 import difflib
 import importlib
+import re
 from collections.abc import Iterable
 from types import ModuleType
 
@@ -39,6 +40,12 @@ def require(module: str, extra: str) -> ModuleType:
 
 def install_hint(extra: str) -> str:
     return f"Install it with: pip install 'jaxrl-e2e[{extra}]' (in a clone: '.[{extra}]')."
+
+
+def without_passwords(text: str) -> str:
+    """Any URL's password as ***, whether before its host or in its query."""
+    text = re.sub(r"(://[^/:@\s]*:)\S*@", r"\1***@", text)
+    return re.sub(r"(?i)((?:password|passwd|pwd)(?:=|%3D))[^&\s]*", r"\1***", text)
 
 
 def readable_bytes(size: float) -> str:

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple, TypeAlias
 
 import jax
+import jax.numpy as jnp
 
 from jaxrl_e2e.spaces import Box, Discrete, Space
 
@@ -47,6 +48,7 @@ class Env(abc.ABC):
     action_space: Box | Discrete
     num_agents: int = 1
     frames_per_step: int = 1
+    time_limit: int | None = None  # The most steps of an episode, where that is known.
     info_keys: tuple[str, ...] = ()  # Set by --log_info: what `TimeStep.info` must hold.
 
     @abc.abstractmethod
@@ -128,6 +130,11 @@ class Clock(NamedTuple):
     update: Array  # Updates done.
     steps: Array  # Env steps done, as a float.
     progress: Array  # From 0 to 1 over the schedule.
+
+    @classmethod
+    def finished(cls, update: Any = 0) -> "Clock":
+        """Past every warm-up and schedule, for a trained policy."""
+        return cls(jnp.int32(update), jnp.float32(jnp.inf), jnp.float32(1))
 
 
 class Shard(NamedTuple):

@@ -8,7 +8,7 @@ from support import TESTS
 import jaxrl_e2e as rl
 
 LAYERS = ["errors", "settings", "usercode", "spaces", "types", "networks", "agents", "program"]
-LAYERS += ["envs", "run", "results", "experiments"]
+LAYERS += ["envs", "run", "tuning", "results", "experiments"]
 
 
 @pytest.mark.parametrize("layer", LAYERS)

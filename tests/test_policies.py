@@ -26,7 +26,7 @@ def source(tmp_path_factory):
 
 
 def arrays(run, member):
-    return weights.of_member(weights.open_checkpoint(run.run_dir, "last", print), member)
+    return weights.portable(weights.of_run(run.run_dir, "last", print), member)
 
 
 def test_a_policy_is_its_weights_on_normalised_observations(source):

@@ -13,7 +13,7 @@ class Constellation(ParallelEnv):
     metadata = {"name": "constellation"}
 
     def __init__(self, seconds=physics.DAY):
-        self.seconds = seconds
+        self.max_cycles = seconds
         self.possible_agents = [f"observer_{i}" for i in range(physics.OBSERVERS)]
         self.random = np.random.default_rng()
 
@@ -37,7 +37,7 @@ class Constellation(ParallelEnv):
             np, self.phases, self.time, self.staleness, choices
         )
         self.time += 1
-        over = self.time >= self.seconds
+        over = self.time >= self.max_cycles
         self.agents = [] if over else self.agents
         rewards = dict(zip(self.possible_agents, rewards.tolist(), strict=True))
         return (

@@ -96,7 +96,9 @@ class Rollout:
     def scan(self, carry: Carry, draws: Tree) -> tuple[Carry, Tree]:
         return lax.scan(self.step, carry, draws)
 
-    def assemble(self, before: Actors, after: Carry, steps: Tree) -> tuple[Trajectory, Outcomes]:
+    def assemble(
+        self, before: Actors | Carry, after: Carry, steps: Tree
+    ) -> tuple[Trajectory, Outcomes]:
         """Each member's trajectory and outcomes, from the stacked outputs of `step`."""
 
         def one(start: TimeStep, memory: Tree, end: TimeStep, last: Tree, steps: Tree) -> Tree:

@@ -1,6 +1,5 @@
 """The whole program: `jit` around `shard_map` around a loop of updates."""
 
-import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -20,19 +19,22 @@ class ShardedProgram:
 
     def __init__(self, update: Update, mesh: Mesh):
         self.update, self.mesh = update, mesh
+        self.shardings = self._place(PARTITION)
         self.init = self.spread(update.init, (_MEMBER, _MEMBER, _MEMBER, _ALL))
         self.chunk = self.spread(self._chunk, (PARTITION, _ALL, _ALL, _ALL, _ALL), donate=True)
+
+    def _place(self, specs: Tree) -> Tree:
+        return jax.tree.map(lambda spec: NamedSharding(self.mesh, spec), specs)
 
     def spread(self, f: Callable[..., State], specs: Tree, donate: bool = False) -> Any:
         # check_vma would reject envs and callbacks, and sum gradients a second time.
         mapped = jax.shard_map(
             f, mesh=self.mesh, in_specs=specs, out_specs=PARTITION, check_vma=False
         )
-        place = functools.partial(jax.tree.map, lambda spec: NamedSharding(self.mesh, spec))
         return jax.jit(
             mapped,
-            in_shardings=place(specs),
-            out_shardings=place(PARTITION),
+            in_shardings=self._place(specs),
+            out_shardings=self.shardings,
             donate_argnums=(0,) if donate else (),
             compiler_options=self.update.tactics.compiler_options,
         )

@@ -1,6 +1,6 @@
 """Everything that a run is. M counts members; E envs, N slots and T steps belong to one member."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jax.sharding import PartitionSpec
@@ -31,6 +31,15 @@ class Member(NamedTuple):
     cause: Array  # Of divergence: an index into CAUSES.
     diverged_at: Array  # The number of updates done by then.
     sums: Total  # [M, metrics, 2] Since the last log point.
+
+    @classmethod
+    def acting(cls, seed: Any, hyper: dict[str, Any], params: Tree, moments: Tree) -> "Member":
+        """Only what a policy needs."""
+        nothing: Any = None
+        return cls(seed, hyper, Learner(params, None, None, moments), nothing, nothing, nothing)
+
+    def for_acting(self) -> "Member":
+        return self.acting(self.seed, self.hyper, self.learner.params, self.learner.moments)
 
 
 class Actors(NamedTuple):

@@ -1,23 +1,17 @@
 """A trained policy, on raw observations."""
 
-import dataclasses
 import os
-import sys
-from pathlib import Path
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxrl_e2e import settings, spaces, usercode
-from jaxrl_e2e.agents import catalog
+from jaxrl_e2e import spaces
 from jaxrl_e2e.agents.base import Agent
 from jaxrl_e2e.errors import UsageError
 from jaxrl_e2e.networks.model import Model
-from jaxrl_e2e.program import normalizers
-from jaxrl_e2e.run import checkpoints, directory, snapshot, weights
-from jaxrl_e2e.run.console import warn
+from jaxrl_e2e.results import trained
 from jaxrl_e2e.types import Array, Clock, Inputs, Tree
 
 
@@ -67,7 +61,7 @@ class Policy:
         return value[0] if single else value
 
     def _decision(self, params: Tree, inputs: Inputs, seed: Array, greedy: bool) -> Tree:
-        head, end = self._model.head, Clock(jnp.int32(0), jnp.float32(np.inf), jnp.float32(1))
+        head, end = self._model.head, Clock.finished()
         keys = jax.random.split(jax.random.key(seed), jax.tree.leaves(inputs)[0].shape[1])
         noise = jax.vmap(lambda key: self._agent.noise(head, key, 1, end), out_axes=1)(keys)
         noise = jax.tree.map(jnp.zeros_like, noise) if greedy else noise
@@ -131,36 +125,14 @@ class Policy:
 def load_policy(
     run_dir: str | os.PathLike[str], member: int = 0, checkpoint: str | int = "last", seed: int = 0
 ) -> Policy:
-    """A member's policy at a checkpoint: "last" or a step. `seed` seeds its sampling.
+    """A member's policy at a checkpoint: "last", "best" or a step. `seed` seeds its sampling.
 
     It needs no env. It imports the user's code only for a custom network, and then says so.
     """
-    folder = Path(run_dir).expanduser().absolute()
-    config = directory.read_config(folder)
-    stored = weights.of_member(weights.open_checkpoint(folder, checkpoint, warn), member)
-    needed = [config["agent"]] * config["own_network"] + [config["network"]]
-    for reference in filter(usercode.is_reference, needed):
-        print(f"Importing {reference}, which this policy's network needs.", file=sys.stderr)
-    cls, _ = catalog.find(config["agent" if config["own_network"] else "base_agent"])
-    hyper = {
-        name: stored[f"hyper.{name}"]
-        for name in settings.describe(cls)
-        if f"hyper.{name}" in stored
-    }
-    agent = cls(**settings.read_all(cls, config)).replace(**hyper)
-    seen, taken = (spaces.from_json(config["spaces"][role]) for role in ("observation", "action"))
-    model = agent.model(seen, taken, jax.default_backend())
+    return policy_of(trained.load(run_dir, checkpoint), member, seed)
 
-    blank = spaces.map_leaves(lambda _, part: np.zeros((1, *part.shape), part.stored_dtype), seen)
-    moments = jax.eval_shape(lambda: normalizers.init(agent, seen, blank, lambda x: x))
-    scalers = normalizers.scalers(agent, snapshot.filled(moments, weights.MOMENTS, stored))
-    params = checkpoints.nested(stored, weights.PARAMS)
-    model = dataclasses.replace(model, scalers=scalers)
-    return Policy(
-        agent,
-        model,
-        jax.device_put(params),
-        config["spaces"]["masked"],
-        config["agent_index"],
-        seed,
-    )
+
+def policy_of(run: trained.Trained, member: int, seed: int = 0) -> Policy:
+    agent, model, params = run.one(member)
+    masked, indexed = run.config["spaces"]["masked"], run.config["agent_index"]
+    return Policy(agent, model, jax.device_put(params), masked, indexed, seed)

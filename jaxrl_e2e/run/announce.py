@@ -97,7 +97,7 @@ def start(
 
 def _changes(plan: Plan, done: int, console: Console) -> None:
     assert plan.stored is not None
-    facts, before = plan.facts(), plan.stored["total_steps"]
+    facts, before = plan.facts, plan.stored["total_steps"]
     for name, digest in facts["sources"].items():
         if plan.stored["sources"].get(name, digest) != digest:
             warn(

@@ -9,8 +9,10 @@ import jax
 import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
 
+from jaxrl_e2e.agents.base import Agent
 from jaxrl_e2e.envs.host import HostBridge
 from jaxrl_e2e.envs.python_env import PythonBridge
+from jaxrl_e2e.envs.standard import Standard
 from jaxrl_e2e.errors import UsageError, readable_bytes
 from jaxrl_e2e.program import mesh as meshes
 from jaxrl_e2e.program import shapes as rehearsal
@@ -18,6 +20,7 @@ from jaxrl_e2e.program.sharded import ShardedProgram
 from jaxrl_e2e.program.tactics import ONE_THREAD, tactics_for
 from jaxrl_e2e.program.update import Update
 from jaxrl_e2e.run import cluster, hardware
+from jaxrl_e2e.run.options import Options
 from jaxrl_e2e.run.plan import Plan
 from jaxrl_e2e.types import Tree
 
@@ -65,21 +68,18 @@ def program(plan: Plan, devices: Sequence[Any]) -> ShardedProgram:
     update = Update(plan.env, plan.agent, update.model, shapes, tactics, mesh.shape["data"])
     if not plan.options.target:
         _check_memory(plan, update, mesh)
-    staff(plan, max(local, 1))
+    staff(plan.env, plan.options, max(local, 1), plan.agent)
     return ShardedProgram(update, mesh)
 
 
-def staff(plan: Plan, devices: int) -> None:
-    """Share this process's workers among the pools of its devices."""
-    if (bridge := bridge_of(plan)) is not None:
-        workers = plan.options.env_workers
-        workers = hardware.usable_cores() if workers is None else workers
+def staff(env: Standard, options: Options, devices: int = 1, agent: Agent | None = None) -> None:
+    """Share this process's workers among the pools of its devices. No agent, no learning."""
+    if isinstance(bridge := env.inner, HostBridge):
+        workers = hardware.usable_cores() if options.env_workers is None else options.env_workers
         bridge.workers, bridge.devices = workers and max(workers // devices, 1), devices
-        bridge.timeout, bridge.rollout_length = (
-            plan.options.env_timeout,
-            plan.flags["rollout_length"],
-        )
-        bridge.overlapping = plan.agent.policy_lag > 0
+        bridge.timeout = options.env_timeout
+        bridge.rollout_length = agent and agent.rollout_length or 1
+        bridge.overlapping = agent is not None and agent.policy_lag > 0
         if isinstance(bridge, PythonBridge) and bridge.workers:
             bridge.check_portable()
 

@@ -26,7 +26,6 @@ from jaxrl_e2e.run import cluster, directory
 from jaxrl_e2e.types import Tree
 
 FOLDER, MANIFEST = "checkpoints", "manifest.json"
-NEWEST = "newest_checkpoint.json"  # Outside the folder, so that a lost checkpoint is noticed.
 
 
 class Checkpoint(NamedTuple):
@@ -108,7 +107,7 @@ def verified(path: Path) -> Checkpoint:
 
 def newest_good(run_dir: Path, warn: Callable[[str], None]) -> Checkpoint | None:
     """None only if the run has never saved."""
-    last = directory.read_json(run_dir / NEWEST)
+    last = directory.read_json(run_dir / directory.NEWEST)
     steps = sorted({*steps_in(run_dir), *([last] if isinstance(last, int) else [])}, reverse=True)
     faults = []
     for step in steps:
@@ -136,8 +135,8 @@ def set_aside_after(run_dir: Path, step: int) -> None:
             shutil.rmtree(kept, ignore_errors=True)
             kept.parent.mkdir(exist_ok=True)
             os.replace(run_dir / FOLDER / str(later), kept)
-    if directory.read_json(run_dir / NEWEST) != step:
-        directory.write_json(run_dir / NEWEST, step)
+    if directory.read_json(run_dir / directory.NEWEST) != step:
+        directory.write_json(run_dir / directory.NEWEST, step)
 
 
 def _not_from_orbax(record: logging.LogRecord) -> bool:
@@ -218,7 +217,7 @@ class Saver:
         if (folder / path.name).exists():
             os.replace(folder / path.name, self._staging / "replaced")
         os.replace(path, folder / path.name)
-        directory.write_json(self._run_dir / NEWEST, int(path.name))
+        directory.write_json(self._run_dir / directory.NEWEST, int(path.name))
         for old in steps_in(self._run_dir)[
             self._keep :
         ]:  # A rename, so that none is left half gone.

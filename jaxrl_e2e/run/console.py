@@ -8,7 +8,7 @@ from typing import Any
 import tqdm
 
 from jaxrl_e2e.run.logs import Row
-from jaxrl_e2e.run.summary import iqm
+from jaxrl_e2e.run.summary import iqm, measure_of
 
 LINE_SECONDS = 5.0  # At first; plain lines grow rarer as a run grows long.
 
@@ -34,11 +34,7 @@ def table(rows: Sequence[Sequence[Any]]) -> str:
 def closing_table(members: list[dict[str, Any]]) -> str:
     """One line for each setting of the hyperparameters."""
     swept = [n for n in members[0]["hyper"] if len({m["hyper"][n] for m in members}) > 1]
-    key = (
-        "episode_return"
-        if any(m["episode_return"] is not None for m in members)
-        else "reward_per_step"
-    )
+    key = measure_of(members)
     groups: dict[tuple[float, ...], list[dict[str, Any]]] = {}
     for member in members:
         groups.setdefault(tuple(member["hyper"][name] for name in swept), []).append(member)
@@ -61,7 +57,7 @@ class Console:
     def __init__(self, silent: bool):
         self.silent = silent
         self._bar: Any = None
-        self._score, self._has_return = "return -", False
+        self._score, self._greedy, self._has_return = "return -", "", False
         self._started = self._printed = time.monotonic()
 
     def say(self, message: str) -> None:
@@ -74,6 +70,8 @@ class Console:
         """Show the latest return, or reward per step until an episode has ended."""
         self._has_return |= any(row["episodes"] for row in rows)
         name = "episode_return" if self._has_return else "reward_per_step"
+        if values := [row["eval_return"] for row in rows if row.get("eval_return") is not None]:
+            self._greedy = f", greedy {number(iqm(values))}"
         if values := [row[name] for row in rows if row[name] is not None]:
             self._score = (
                 f"{'return' if self._has_return else 'reward per step'} {number(iqm(values))}"
@@ -86,7 +84,8 @@ class Console:
         )
         left = tqdm.tqdm.format_interval((total - step) / rate)
         text, now = (
-            f"{count(step)}/{count(total)} steps, {speed}, {self._score}, {left} left",
+            f"{count(step)}/{count(total)} steps, {speed}, {self._score}{self._greedy}, {left} "
+            "left",
             time.monotonic(),
         )
         if not self.silent and sys.stderr.isatty():

@@ -32,7 +32,7 @@ class Program:
         env = env if env_params is None else (env, env_params)
         self._plan = plan = resolve({"env": env, "agent": agent, **flags})
         self._update = build.single_update(plan, jax.default_backend())
-        build.staff(plan, devices=1)
+        build.staff(plan.env, plan.options, agent=plan.agent)
         if bridge := build.bridge_of(plan):
             bridge.raising = True
         self.steps_per_update, self.num_updates = plan.batch_size, plan.updates

@@ -84,6 +84,7 @@ def check(env: Standard, envs: int, steps: int, seed: int) -> Findings:
             running += reward
             returns += running[ended].tolist()
             running[ended] = 0
+    env.close()  # A new run would build new simulators.
     again = next(player.play(seed, _BLOCK))[2]
     if not jax.tree.all(
         jax.tree.map(functools.partial(np.array_equal, equal_nan=True), opening, again)

@@ -1,9 +1,11 @@
 """Command lines and flagfiles, read by absl into text by setting name."""
 
 import codecs
+import json
 import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 from absl import flags
 
@@ -48,6 +50,9 @@ def read(path: Path) -> list[str]:
         line = line.strip()
         if not line or line.startswith(("#", "//")):
             continue
+        if quoted := re.fullmatch(r"(--\w+)='([^']*)'", line):
+            arguments.append(f"{quoted[1]}={quoted[2]}")
+            continue
         # Drop a trailing comment, and the backslash of a command that was pasted from a shell.
         line = (
             re.sub(r"""\s+(#[^"']*|\\)$""", "", line)
@@ -62,6 +67,22 @@ def read(path: Path) -> list[str]:
             value = value[1:-1]
         arguments.append(match[1] if value is None else f"{match[1]}={value}")
     return arguments
+
+
+def text_of(value: Any) -> str:
+    """A JSON value as a flag takes it."""
+    if isinstance(value, list | tuple):
+        return ",".join(map(str, value))
+    return value if isinstance(value, str) else json.dumps(value)
+
+
+def lines_of(values: Mapping[str, Any]) -> list[str]:
+    """What `read` reads back."""
+    texts = {name: text_of(value) for name, value in values.items()}
+    return [
+        f"--{name}='{text}'" if " " in text and "'" not in text else f"--{name}={text}"
+        for name, text in texts.items()
+    ]
 
 
 def parse(

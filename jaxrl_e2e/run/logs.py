@@ -1,6 +1,5 @@
 """Metric rows: made from the program's sums, and written to metrics.jsonl and TensorBoard."""
 
-import json
 import math
 import os
 import shutil
@@ -26,6 +25,11 @@ def rounded(x: float) -> float | None:
     return float(f"{x:.7g}") if math.isfinite(x) else None
 
 
+def shortest(x: Any) -> float:
+    """The shortest decimal that reads back as this float32."""
+    return float(str(np.float32(x)))
+
+
 def rows_from(sums: np.ndarray, names: list[str], num_agents: int, common: Row) -> list[Row]:
     """`sums` is [members, metrics, 2]: a sum and its weight."""
     with np.errstate(all="ignore"):
@@ -39,16 +43,7 @@ def rows_from(sums: np.ndarray, names: list[str], num_agents: int, common: Row) 
 
 
 def read_rows(run_dir: Path) -> Iterator[Row]:
-    """The whole rows. A line that a crash cut off, or that is being written, is left out."""
-    if (run_dir / directory.METRICS).exists():
-        with open(run_dir / directory.METRICS, "rb") as file:
-            for line in file:
-                try:
-                    row = json.loads(line)
-                except ValueError:
-                    continue
-                if isinstance(row, dict) and {"member", "step"} <= row.keys():
-                    yield row
+    return directory.read_lines(run_dir / directory.METRICS, "member", "step")
 
 
 class Logs:
@@ -63,15 +58,14 @@ class Logs:
         )
         self._events = f"events.out.tfevents.{int(time.time())}.jaxrl_e2e"
         self._waiting, self._failing = b"", False
-        with directory.replacing(self._path) as partial, open(partial, "wb") as file:
-            file.writelines(_line(row) for row in read_rows(run_dir) if row["step"] <= step)
+        directory.write_lines(self._path, (r for r in read_rows(run_dir) if r["step"] <= step))
         self._size = self._path.stat().st_size
         shutil.rmtree(self._board, ignore_errors=True)
         self._board.mkdir(exist_ok=True)
         self._draw(read_rows(run_dir))
 
     def write(self, rows: list[Row]) -> None:
-        self._waiting += b"".join(map(_line, rows))
+        self._waiting += b"".join(map(directory.line, rows))
         try:
             self.flush(sync=False)
             self._draw(rows)
@@ -111,10 +105,6 @@ class Logs:
                         )
                     )
                 file.writelines(own)
-
-
-def _line(row: Row) -> bytes:
-    return json.dumps(row, allow_nan=False).encode() + b"\n"
 
 
 def _record(event: Any) -> bytes:

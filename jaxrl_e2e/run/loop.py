@@ -2,8 +2,9 @@
 
 import concurrent.futures
 import dataclasses
+import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -36,6 +37,25 @@ class Progress:
     compile_seconds: float = 0.0
 
 
+class Interlude:
+    """Work on the host between chunks. It happens at fixed updates, so a resume stays exact."""
+
+    arrays: Mapping[str, np.ndarray] = {}  # Saved in every checkpoint.
+
+    def next_point(self, update: int) -> int:
+        """The first later update that must be a log point."""
+        return sys.maxsize
+
+    def at_point(self, loop: "Loop", rows: list[Row]) -> None:
+        """At every log point, before its rows are written. It may add columns."""
+
+    def before_chunk(self, loop: "Loop") -> State | None:
+        """It may return another state to go on from."""
+
+    def close(self) -> None:
+        pass
+
+
 class Loop:
     def __init__(
         self,
@@ -45,7 +65,9 @@ class Loop:
         progress: Progress,
         folder: Path,
         console: Console,
+        interludes: Sequence[Interlude],
     ):
+        self._interludes = interludes
         self.plan, self.state, self.progress = plan, state, progress
         self._chunk, self._folder, self._console = chunk, folder, console
         self._bridge = build.bridge_of(plan)
@@ -103,7 +125,15 @@ class Loop:
                 self._save()
                 last_save = time.monotonic()
 
-            point = self._next_log_point()
+            for interlude in self._interludes:
+                if (state := interlude.before_chunk(self)) is not None:
+                    self.state = state
+                    self._fetch()
+                    self._reported = self._cause > 0
+            point = min(
+                [plan.next_multiple(progress.update, plan.options.log_every or 1)]
+                + [interlude.next_point(progress.update) for interlude in self._interludes]
+            )
             start, end = progress.update, min(progress.update + int(length), point)
             started = time.monotonic()
             whole = self._advance(start, end, stopper)
@@ -117,7 +147,8 @@ class Loop:
             if self._bridge is None:  # A host's fault must not cost the updates before it.
                 length = min(max(CHUNK_SECONDS * (end - start) / (now - started), 1), 2**20)
             if end == point:
-                wish = self._log(callback)
+                wish, aside = self._log(callback)
+                mark += aside
             rate = (self.step - first) / (now - began)
             total = plan.updates * plan.batch_size
             self._console.progress(
@@ -125,11 +156,6 @@ class Loop:
             )
         self._check_members()
         return None
-
-    def _next_log_point(self) -> int:
-        every = self.plan.options.log_every or 1
-        step = (self.step // every + 1) * every
-        return min(-(-step // self.plan.batch_size), self.plan.updates)
 
     def _advance(self, start: int, end: int, stopper: Stopper) -> bool:
         """Run a chunk. False if a host env cut it short, so that it does not count."""
@@ -179,7 +205,8 @@ class Loop:
                 RunError(f"The env {self.plan.flags['env']} failed. {spaces.NO_LEGAL_ACTION}")
             )
 
-    def _log(self, callback: Callback | None) -> str | None:
+    def _log(self, callback: Callback | None) -> tuple[str | None, float]:
+        """Any reason to stop, and the seconds of the interludes, which are not training time."""
         plan, progress = self.plan, self.progress
         common = {"step": self.step, "seconds": round(progress.seconds, 3)}
         if self._bridge is not None:
@@ -193,11 +220,21 @@ class Loop:
             common["frames_per_second"] = round(rate * plan.env.frames_per_step, 1)
         rows = logs.rows_from(self._sums, progress.metrics, plan.env.num_agents, common)
         progress.logged, self._span = progress.update, (progress.seconds, self.step)
-        if self._logs is not None:
-            self._logs.write(rows)
+        began = time.monotonic()
+        try:
+            for interlude in self._interludes:
+                interlude.at_point(self, rows)
+            aside = time.monotonic() - began
+        except RunError as error:
+            raise _Orderly(error) from error
+        finally:
+            if self._logs is not None:
+                self._logs.write(rows)
+        if self._bridge is not None:
+            self._bridge.take_seconds()
         self._console.note_rows(rows)
         try:
-            return "the callback" if callback is not None and callback(rows) else None
+            return "the callback" if callback is not None and callback(rows) else None, aside
         except Exception as error:
             if jax.process_count() > 1:  # The others would not join the save.
                 raise
@@ -205,6 +242,8 @@ class Loop:
 
     def _save(self) -> None:
         arrays = snapshot.arrays_of(self.state, hosted=self._bridge is not None)
+        for interlude in self._interludes:
+            arrays |= interlude.arrays
         flush = self._logs.flush if self._logs is not None else lambda: None
         self._saver.save(self.step, arrays, dataclasses.asdict(self.progress), flush)
         self._saved = self.progress.update
@@ -215,7 +254,7 @@ class Loop:
 
     def _summary(self, status: str, reason: str | None) -> dict[str, Any]:
         plan, progress = self.plan, self.progress
-        params = cluster.fetch(self.state.members.learner.params)
+        params, hyper = cluster.fetch((self.state.members.learner.params, self.state.members.hyper))
         unlogged = logs.rows_from(self._sums, progress.metrics, plan.env.num_agents, {})
 
         def write() -> dict[str, Any]:
@@ -224,6 +263,7 @@ class Loop:
             for i, (member, score) in enumerate(zip(members, scores, strict=True)):
                 score["episodes"] += unlogged[i]["episodes"] * (progress.logged != progress.update)
                 member |= {"status": "diverged" if self._cause[i] else "ok", **score}
+                member["hyper"] |= {name: logs.shortest(hyper[name][i]) for name in plan.drawn}
                 member["params_sha256"] = snapshot.params_sha256(params, i)
                 if self._cause[i]:
                     member["diverged_step"] = int(self._diverged_at[i]) * plan.batch_size

@@ -55,6 +55,12 @@ class Options(Placement):
         None, "Env steps per row. Default: a hundredth of the run.", low=1
     )
     log_info: tuple[str, ...] = _logs((), "Keys of the env's info to log.")
+    eval_every: int | None = _logs(
+        None, "Env steps between greedy evaluations. Default: none.", low=1
+    )
+    eval_episodes: int = _logs(10, "Episodes per member in each evaluation.", low=1, high=2**20)
+    eval_max_steps: int = _logs(100_000, "Where an evaluation cuts an episode.", low=1)
+    wandb: str | None = _logs(None, "Also log to this Weights & Biases [ENTITY/]PROJECT.")
     checkpoint_secs: float = _logs(60.0, "Seconds between checkpoints.", low=0, static=True)
     keep_checkpoints: int = _logs(3, "How many of the newest to keep.", low=1)
     env_timeout: float = _where(
@@ -67,6 +73,10 @@ PLACEMENT = frozenset(field.name for field in dataclasses.fields(Placement))
 OPERATING = PLACEMENT | {
     "run_dir",
     "log_every",
+    "eval_every",
+    "eval_episodes",
+    "eval_max_steps",
+    "wandb",
     "checkpoint_secs",
     "keep_checkpoints",
     "env_timeout",

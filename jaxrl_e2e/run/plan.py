@@ -1,10 +1,11 @@
 """From what a user gave to a checked plan. Given values outrank a stored run's, or a preset's."""
 
 import dataclasses
+import functools
 import importlib.metadata
 import itertools
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -14,13 +15,14 @@ from jaxrl_e2e.agents import catalog
 from jaxrl_e2e.agents.base import Agent
 from jaxrl_e2e.envs import lookup
 from jaxrl_e2e.envs.standard import Standard
-from jaxrl_e2e.errors import UsageError
+from jaxrl_e2e.errors import UsageError, require
 from jaxrl_e2e.run import directory, presets, resuming
 from jaxrl_e2e.run.options import Options
 
 _EITHER = {"rollout_length": "batch_size", "num_minibatches": "minibatch_size"}
 _EITHER |= {second: first for first, second in _EITHER.items()}
-_FACTS = ("format", "versions", "hardware", "spaces", "sources", "base_agent", "own_network")
+_FACTS = {"format", "versions", "hardware", "spaces", "sources", "base_agent", "own_network"}
+_FACTS |= {"command", "evolution"}
 MOST_MEMBERS = 2**20
 
 
@@ -31,6 +33,7 @@ class Plan:
     env: Standard
     flags: dict[str, Any]  # Every resolved flag, as JSON.
     stored: dict[str, Any] | None  # The config of the run that is being resumed.
+    drawn: Mapping[str, Sequence[float]] = dataclasses.field(default_factory=dict)  # By member.
 
     @property
     def batch_size(self) -> int:
@@ -44,6 +47,11 @@ class Plan:
     @property
     def schedule_updates(self) -> int:
         return -(-(self.agent.schedule_steps or self.options.total_steps) // self.batch_size)
+
+    def next_multiple(self, update: int, steps: int) -> int:
+        """The first later update that reaches a multiple of these steps, or else the last."""
+        step = (update * self.batch_size // steps + 1) * steps
+        return min(-(-step // self.batch_size), self.updates)
 
     @property
     def floats(self) -> dict[str, tuple[float, ...]]:
@@ -63,10 +71,16 @@ class Plan:
         floats, first = self.floats, self.options.seed
         product = itertools.product(*floats.values(), range(first, first + self.options.num_seeds))
         return [
-            {"member": number, "seed": seed, "hyper": dict(zip(floats, values, strict=True))}
+            {
+                "member": number,
+                "seed": seed,
+                "hyper": dict(zip(floats, values, strict=True))
+                | {name: own[number] for name, own in self.drawn.items()},
+            }
             for number, (*values, seed) in enumerate(product)
         ]
 
+    @functools.cached_property
     def facts(self) -> dict[str, Any]:
         """What a run's config holds beside its flags."""
         cls, base = type(self.agent), catalog.AGENTS[self.agent.name]
@@ -207,10 +221,11 @@ def _for_live_env(
         for n, s in settings.describe(type(agent)).items()
         if s.sweepable
     )
-    if given.get("num_envs", 1) > 1 or options.num_seeds > 1 or swept or options.env_workers:
+    several = given.get("num_envs", 1) > 1 or options.num_seeds > 1 or swept
+    if several or options.env_workers or options.eval_every:
         raise UsageError(
-            "A live env is one env in this process. For more envs, seeds or workers, pass a "
-            "factory, such as lambda: gymnasium.make(...)."
+            "A live env is one env in this process. For more envs, seeds or workers, or for "
+            "evaluation, pass a factory, such as lambda: gymnasium.make(...)."
         )
     if agent.rollout_length and "rollout_length" not in given and not agent.batch_size:
         agent = agent.replace(rollout_length=agent.rollout_length * agent.num_envs)
@@ -231,5 +246,7 @@ def _check_limits(plan: Plan) -> None:
             f"--total_steps={options.total_steps} makes {plan.updates:,} updates; the limit is "
             "2**31 - 1. Lower it, or raise --num_envs."
         )
+    if options.wandb:
+        require("wandb", "wandb")
     if options.target and not options.dry_run:
         raise UsageError("--target only compiles, so it needs --dry_run.")

@@ -1,6 +1,5 @@
 """Which flags a stored run goes on with, and which changes it refuses."""
 
-import json
 from collections.abc import Mapping
 from typing import Any
 
@@ -8,7 +7,7 @@ from jaxrl_e2e import settings, usercode
 from jaxrl_e2e.agents.base import Agent
 from jaxrl_e2e.envs import lookup
 from jaxrl_e2e.errors import UsageError
-from jaxrl_e2e.run import directory, presets
+from jaxrl_e2e.run import directory, flagfiles, presets
 from jaxrl_e2e.run.options import OPERATING, PLACEMENT, Options
 
 _CODE = ("env", "agent", "network")  # Flags that may name the user's own code.
@@ -35,12 +34,15 @@ def values(given: dict[str, Any], stored: dict[str, Any], cls: type[Agent]) -> d
         if name in _CODE and _has_moved(old, value, stored["sources"].get(name)):
             continue
         rule = "may only be raised" if name == "total_steps" else "cannot change"
-        raise UsageError(
-            f"--{name} {rule} when a run resumes: it was {_text(old)}, and is now {_text(value)}. "
-            "Leave the flag out, or start anew in another --run_dir (--init_from keeps the "
-            "weights)."
-        )
+        raise changed(name, old, value, rule)
     return settings.read_all(Options, kept) | settings.read_all(cls, kept) | given
+
+
+def changed(name: str, old: Any, new: Any, rule: str = "cannot change") -> UsageError:
+    return UsageError(
+        f"--{name} {rule} when a run resumes: it was {_text(old)}, and is now {_text(new)}. "
+        "Leave the flag out, or start anew in another --run_dir (--init_from keeps the weights)."
+    )
 
 
 def _has_moved(old: str, new: str, fingerprint: str | None) -> bool:
@@ -50,9 +52,7 @@ def _has_moved(old: str, new: str, fingerprint: str | None) -> bool:
 
 
 def _text(value: Any) -> str:
-    if isinstance(value, list):
-        return ",".join(map(str, value)) or "empty"
-    return json.dumps(value) if isinstance(value, dict) else str(value)
+    return (flagfiles.text_of(value) or "empty") if isinstance(value, list | dict) else str(value)
 
 
 def fingerprints(flags: Mapping[str, Any]) -> dict[str, str]:

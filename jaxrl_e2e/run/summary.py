@@ -7,36 +7,69 @@ import numpy as np
 
 from jaxrl_e2e.run.logs import Row, rounded
 
+RETURN, PER_STEP = "episode_return", "reward_per_step"
 
-def iqm(values: Sequence[float]) -> float:
-    """The interquartile mean: without the lowest and the highest quarter."""
-    ordered, cut = np.sort(values), len(values) // 4
-    return float(ordered[cut : len(ordered) - cut].mean())
+
+def iqm(values: Any) -> Any:
+    """The interquartile mean along the last axis: without the lowest and the highest quarter."""
+    ordered = np.sort(values)
+    count = ordered.shape[-1]
+    mean = ordered[..., count // 4 : count - count // 4].mean(-1)
+    return mean if mean.ndim else float(mean)
+
+
+def measure_of(members: Iterable[dict[str, Any]]) -> str:
+    """What to rank a summary's members by."""
+    return RETURN if any(member[RETURN] is not None for member in members) else PER_STEP
+
+
+def late_start(steps: int) -> int:
+    """Rows after this step make up the last tenth."""
+    return steps * 9 // 10
+
+
+class Pooled:
+    """Each member's mean of some columns over the rows after a step, weighted as they were made."""
+
+    def __init__(
+        self, rows: Iterable[Row], members: int, columns: Sequence[str], since: int, start: int = 0
+    ):
+        """`start` is the step at which the span of the first row begins."""
+        self.episodes = [0] * members  # In all rows.
+        previous = [start] * members
+        self._sums = {name: [[0.0, 0.0] for _ in previous] for name in columns}
+        self._latest = {name: [np.nan] * members for name in columns}
+        for row in rows:
+            member = row["member"]
+            self.episodes[member] += row["episodes"]
+            for name in columns:
+                if row.get(name) is None:
+                    continue
+                self._latest[name][member] = row[name]
+                if row["step"] > since:
+                    by_episode = name.startswith(("episode_", "final_info/"))
+                    weight = row["episodes"] if by_episode else row["step"] - previous[member]
+                    pair = self._sums[name][member]
+                    pair[:] = pair[0] + row[name] * weight, pair[1] + weight
+            previous[member] = row["step"]
+
+    def mean(self, column: str) -> np.ndarray:
+        """NaN for a member with no value there."""
+        with np.errstate(invalid="ignore"):
+            return np.divide(*np.transpose(self._sums[column]))
+
+    def mean_or_latest(self, column: str) -> np.ndarray:
+        """A good policy's episodes may be so long that none ends late."""
+        mean = self.mean(column)
+        return np.where(np.isnan(mean), self._latest[column], mean)
 
 
 def scores(rows: Iterable[Row], members: int, steps: int) -> list[dict[str, Any]]:
     """Each member's episodes in all, and its results over the last tenth of the steps."""
-    episodes, sums = np.zeros(members, np.int64), np.zeros((members, 2, 2))
-    previous = np.zeros(members, np.int64)
-    for row in rows:
-        member = row["member"]
-        episodes[member] += row["episodes"]
-        if row["step"] * 10 > steps * 9:
-            weights = {
-                "episode_return": row["episodes"],
-                "reward_per_step": row["step"] - previous[member],
-            }
-            for pair, (name, weight) in zip(sums[member], weights.items(), strict=True):
-                if row[name] is not None:
-                    pair += row[name] * weight, weight
-        previous[member] = row["step"]
-    with np.errstate(invalid="ignore"):
-        means = sums[..., 0] / sums[..., 1]
+    late = Pooled(rows, members, (RETURN, PER_STEP), late_start(steps))
     return [
-        {
-            "episodes": int(count),
-            "episode_return": rounded(mean[0]),
-            "reward_per_step": rounded(mean[1]),
-        }
-        for count, mean in zip(episodes, means, strict=True)
+        {"episodes": count, RETURN: rounded(whole), PER_STEP: rounded(each)}
+        for count, whole, each in zip(
+            late.episodes, late.mean(RETURN), late.mean(PER_STEP), strict=True
+        )
     ]

@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -12,6 +12,7 @@ import jax
 from jaxrl_e2e import settings
 from jaxrl_e2e.errors import RunError, UsageError
 from jaxrl_e2e.program.mesh import name_of
+from jaxrl_e2e.program.sharded import ShardedProgram
 from jaxrl_e2e.run import (
     announce,
     build,
@@ -25,10 +26,12 @@ from jaxrl_e2e.run import (
 )
 from jaxrl_e2e.run.checkpoints import Checkpoint
 from jaxrl_e2e.run.console import Console, closing_table, count, warn
-from jaxrl_e2e.run.loop import Callback, Loop, Progress
+from jaxrl_e2e.run.evaluator import Evaluator
+from jaxrl_e2e.run.loop import Callback, Interlude, Loop, Progress
 from jaxrl_e2e.run.options import OPERATING, Options
 from jaxrl_e2e.run.plan import Plan, resolve
 from jaxrl_e2e.run.stopping import Stopper
+from jaxrl_e2e.run.wandb_log import WandbLog
 
 # Completes the given values once the stored run, and so the agent's class, can be known.
 Completer = Callable[[dict[str, Any] | None], Mapping[str, Any]]
@@ -40,9 +43,47 @@ class Outcome(NamedTuple):
     signal: str | None
 
 
+class Variant:
+    """Plain training, and the places where a search's trial or a population departs from it."""
+
+    command = "train"
+
+    def adapt(self, plan: Plan) -> Plan:
+        return plan
+
+    def program(self, plan: Plan, devices: list[Any]) -> ShardedProgram:
+        return build.program(plan, devices)
+
+    def compile(self, plan: Plan, program: ShardedProgram) -> tuple[Any, Any]:
+        return build.compile_both(plan, program)
+
+    def interludes(self, start: "Start") -> Iterator[Interlude]:
+        if start.plan.options.eval_every:
+            yield Evaluator(start.plan, start.program.update.model, start.checkpoint)
+        if start.plan.options.wandb:
+            yield WandbLog(start.plan, start.folder)
+
+    def closing_table(self, members: list[dict[str, Any]]) -> str:
+        return closing_table(members)
+
+
+class Start(NamedTuple):
+    """A run that is about to train."""
+
+    plan: Plan
+    program: ShardedProgram
+    folder: Path
+    checkpoint: Checkpoint | None
+    console: Console
+
+
 def train(
-    given: Mapping[str, Any], callback: Callback | None = None, complete: Completer | None = None
+    given: Mapping[str, Any],
+    callback: Callback | None = None,
+    complete: Completer | None = None,
+    variant: Variant | None = None,
 ) -> Outcome:
+    variant = variant or Variant()
     options = Options(**settings.read_all(Options, given))
     folder = Path(options.run_dir).expanduser().absolute() if options.run_dir else None
     with contextlib.ExitStack() as held:
@@ -53,16 +94,16 @@ def train(
         def look() -> dict[str, Any] | None:
             """A live run is refused before the slow imports."""
             assert folder is not None
-            if directory.stored_config(folder) and not options.dry_run:
-                held.callback(directory.claim(folder).release)
-            return directory.stored_config(folder)
+            if directory.stored_config(folder, variant.command) and not options.dry_run:
+                held.enter_context(directory.claimed(folder))
+            return directory.stored_config(folder, variant.command)
 
         cluster.require_same({"whether --run_dir is given": folder is not None})
         stored = cluster.by_leader(look) if folder else None
         plans: list[Plan] = []
         cluster.together(
             lambda: plans.append(
-                resolve({**given, **(complete(stored) if complete else {})}, stored)
+                variant.adapt(resolve({**given, **(complete(stored) if complete else {})}, stored))
             )
         )
         plan = plans[0]
@@ -72,7 +113,7 @@ def train(
             for name, value in plan.flags.items()
             if name not in OPERATING - _SHARED
         }
-        cluster.require_same(shared | plan.facts()["versions"] | plan.facts()["sources"])
+        cluster.require_same(shared | plan.facts["versions"] | plan.facts["sources"])
         if options.dry_run:
             return Outcome(None, dry_run.report(plan, devices, console), None)
 
@@ -89,10 +130,10 @@ def train(
                 console.say(
                     f"The run in {folder} has already finished. To go on, raise --total_steps."
                 )
-                console.say(closing_table(result["members"]))
+                console.say(variant.closing_table(result["members"]))
                 return Outcome(folder, result, None)
 
-        program = build.program(plan, devices)
+        program = variant.program(plan, devices)
         start = None
         if plan.options.init_from and checkpoint is None:
             normalized = program.update.normalizes_observations
@@ -103,8 +144,8 @@ def train(
         def claim() -> str:
             path = folder or Path(directory.new_folder(plan.flags["env"], plan.flags["agent"]))
             if not stored:
-                held.callback(directory.claim(path).release)
-                if directory.stored_config(path):
+                held.enter_context(directory.claimed(path))
+                if directory.stored_config(path, variant.command):
                     raise UsageError(f"Another process has just started a run in {path}.")
             return str(path)
 
@@ -113,7 +154,7 @@ def train(
         if not stored:
             cluster.by_leader(lambda: _write_config(plan, program, folder))
         began = time.monotonic()
-        init, chunk = build.compile_both(plan, program)
+        init, chunk = variant.compile(plan, program)
         compiling = time.monotonic() - began
         console.say(f"Compiled in {compiling:.1f} s.")
 
@@ -127,14 +168,21 @@ def train(
         if stored:  # Only now is it certain that the run can go on as asked.
             cluster.by_leader(lambda: _reopen(plan, program, folder, checkpoint))
         with _writing(folder):
-            loop = Loop(plan, chunk, state, progress, folder, console)
+            interludes = [
+                held.enter_context(contextlib.closing(interlude))
+                for interlude in variant.interludes(
+                    Start(plan, program, folder, checkpoint, console)
+                )
+            ]
+            loop = Loop(plan, chunk, state, progress, folder, console, interludes)
         del state
         result = loop.run(stopper, callback)
-        _close(result, folder, console)
+        _close(result, folder, console, variant)
         return Outcome(folder, result, stopper.signal)
 
 
-_SHARED = {"mesh", "log_every", "run_dir"}  # A resume may change these, but processes must agree.
+# A resume may change these, but processes must agree on them.
+_SHARED = {"mesh", "log_every", "run_dir", "eval_every", "wandb"}
 
 
 def _checkpoint(folder: Path) -> Checkpoint | None:
@@ -172,7 +220,7 @@ def _write_config(plan: Plan, program: Any, folder: Path) -> None:
         },
     }
     with _writing(folder):
-        directory.write_json(folder / directory.CONFIG, plan.facts() | plan.flags | used)
+        directory.write_json(folder / directory.CONFIG, plan.facts | plan.flags | used)
 
 
 def _reopen(plan: Plan, program: Any, folder: Path, checkpoint: Checkpoint | None) -> None:
@@ -183,12 +231,12 @@ def _reopen(plan: Plan, program: Any, folder: Path, checkpoint: Checkpoint | Non
             checkpoints.set_aside_after(folder, int(checkpoint.path.name))
 
 
-def _close(result: dict[str, Any], folder: Path, console: Console) -> None:
-    console.say(f"\n{closing_table(result['members'])}\n")
+def _close(result: dict[str, Any], folder: Path, console: Console, variant: Variant) -> None:
+    console.say(f"\n{variant.closing_table(result['members'])}\n")
     speed = f"{result['steps']:,} steps per member in {result['seconds']:,.1f} s"
     speed += f", at {count(result['steps_per_second'])} steps/s"
     if result["status"] == "finished":
         console.say(f"Finished {speed}. The run is in {folder}")
     else:
         console.say(f"Stopped by {result['reason']} and saved, after {speed}.")
-        console.say(f"To resume: jaxrl-e2e train --run_dir={folder}")
+        console.say(f"To resume: jaxrl-e2e {variant.command} --run_dir={folder}")

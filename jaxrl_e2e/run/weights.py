@@ -14,20 +14,25 @@ from jaxrl_e2e.program.state import State
 from jaxrl_e2e.run import checkpoints, cluster, directory, snapshot
 from jaxrl_e2e.run.checkpoints import Checkpoint, named
 
-PARAMS, MOMENTS = "learner.params", "learner.moments"
+PARAMS, MOMENTS, BEST = "learner.params", "learner.moments", "best"
 Weights = dict[str, np.ndarray]
 
 
-def open_checkpoint(run_dir: Path, which: str | int, warn: Callable[[str], None]) -> Checkpoint:
+def _open(run_dir: Path, which: str | int, warn: Callable[[str], None]) -> Checkpoint:
     steps = checkpoints.steps_in(run_dir)
-    if which == "last":
+    if which in ("last", BEST):
         found = checkpoints.newest_good(run_dir, warn)
         if found is None:
             raise UsageError(f"{run_dir} has no checkpoint yet. Wait for its first, or resume it.")
+        if which == BEST and f"{BEST}.score" not in found.arrays:
+            raise UsageError(
+                f"{run_dir} has no best checkpoint: it takes an evaluation, by --eval_every. "
+                f"Choose last, or a step from {steps}."
+            )
         return found
     if not str(which).isdecimal() or int(which) not in steps:
         raise UsageError(
-            f"{run_dir} has no checkpoint {which}. Choose last, or a step from {steps}."
+            f"{run_dir} has no checkpoint {which}. Choose last, best, or a step from {steps}."
         )
     try:
         return checkpoints.verified(run_dir / checkpoints.FOLDER / str(int(which)))
@@ -35,16 +40,40 @@ def open_checkpoint(run_dir: Path, which: str | int, warn: Callable[[str], None]
         raise RunError(f"In {run_dir}, checkpoint {which} is damaged: {error}.") from error
 
 
-def of_member(checkpoint: Checkpoint, member: Any) -> Weights:
-    count = checkpoint.arrays["health.cause"][0][0]
+def of_run(run_dir: Path, which: str | int, warn: Callable[[str], None]) -> Weights:
+    """Every member's weights, normalisers and floats, with its `step` and whether it `diverged`."""
+    while True:
+        present, notes = checkpoints.steps_in(run_dir), []  # type: ignore[var-annotated]
+        try:
+            checkpoint = _open(run_dir, which, notes.append)
+            prefixes = (f"{BEST}.",) if which == BEST else (PARAMS, MOMENTS, "hyper.")
+            arrays = checkpoint.on_host((*prefixes, "health.cause"))
+            break
+        except Exception:
+            if checkpoints.steps_in(run_dir) == present:  # Else a live run has just replaced it.
+                raise
+    for note in notes:
+        warn(note)
+    cause = arrays.pop("health.cause")
+    own = {"step": np.full(len(cause), int(checkpoint.path.name)), "diverged": cause > 0}
+    return own | {name.removeprefix(f"{BEST}."): np.asarray(x) for name, x in arrays.items()}
+
+
+def check_member(weights: Weights, member: Any) -> int:
+    count = len(weights["step"])
     if not str(member).isdecimal() or int(member) >= count:
         raise UsageError(f"There is no member {member}: the run has members 0 to {count - 1}.")
-    arrays = checkpoint.on_host((PARAMS, MOMENTS, "hyper."))
-    return {name: np.asarray(x[int(member)]) for name, x in arrays.items()}
+    return int(member)
 
 
-def _read(source: str, warn: Callable[[str], None]) -> Weights:
-    if source.endswith(".npz"):
+def portable(weights: Weights, member: Any) -> Weights:
+    """What `--init_from` takes of one member."""
+    number = check_member(weights, member)
+    return {name: x[number] for name, x in weights.items() if name.startswith((PARAMS, MOMENTS))}
+
+
+def read_source(source: str, warn: Callable[[str], None]) -> Weights:
+    if source.lower().endswith(".npz"):
         try:
             with np.load(source) as file:
                 return {name: file[name] for name in file if name.startswith((PARAMS, MOMENTS))}
@@ -54,7 +83,7 @@ def _read(source: str, warn: Callable[[str], None]) -> Weights:
         (source, "", "0") if Path(source).exists() or "@" not in source else source.rpartition("@")
     )
     directory.read_config(Path(folder))
-    return of_member(open_checkpoint(Path(folder), "last", warn), member)
+    return portable(of_run(Path(folder), "last", warn), member)
 
 
 def average(
@@ -62,7 +91,7 @@ def average(
 ) -> Weights:
     """The mean of the sources, which must all fit `params`: one member's shapes."""
     wanted = {name: x.shape for name, x in named(params, PARAMS).items()}
-    loaded = [_read(source, warn) for source in sources]
+    loaded = [read_source(source, warn) for source in sources]
     for source, weights in zip(sources, loaded, strict=True):
         theirs = {name: x.shape for name, x in weights.items() if name.startswith(PARAMS)}
         differing = sorted(

@@ -1,0 +1,39 @@
+"""Train a population in generations, as the members of one program.
+
+  jaxrl-e2e evolve --env=CartPole-v1 --population=8 --learning_rate='loguniform(1e-6,1e-1)'
+  jaxrl-e2e evolve --env=Acrobot-v1 --merge=average
+
+It takes the flags of `train`, and writes the same run directory, with lineage.jsonl. An agent's
+float may be a range, within which it mutates: 'uniform(LOW,HIGH)', 'loguniform(LOW,HIGH)' or
+'choice(A,B,...)'. --total_steps counts one member's steps over all generations.
+"""
+
+from typing import Any
+
+from jaxrl_e2e.experiments import command
+from jaxrl_e2e.run import training
+from jaxrl_e2e.run.options import Options
+from jaxrl_e2e.tuning import ranges
+from jaxrl_e2e.tuning.population import Evolution, Population
+
+
+def main(arguments: list[str]) -> int:
+    texts, rest = ranges.split(arguments)
+    own, given, rest = command.parse(rest, Evolution, Options)
+    population = Population(own, texts)
+
+    def complete(stored: dict[str, Any] | None) -> dict[str, Any]:
+        return population.flags(given | command.agent_flags(given, rest, stored, Evolution), stored)
+
+    outcome = training.train(given, complete=complete, variant=population)
+    return command.status_of(outcome.summary.get("status"))
+
+
+def run() -> None:
+    command.launch(
+        main, lambda args: command.training_help(__doc__, ranges.split(args)[1], Evolution)
+    )
+
+
+if __name__ == "__main__":
+    run()

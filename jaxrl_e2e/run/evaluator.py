@@ -1,0 +1,64 @@
+"""`--eval_every`: greedy episodes during training, and each member's best weights."""
+
+import numpy as np
+
+from jaxrl_e2e.envs import lookup
+from jaxrl_e2e.networks.model import Model
+from jaxrl_e2e.program.state import Member
+from jaxrl_e2e.run import build, cluster, episodes, weights
+from jaxrl_e2e.run.checkpoints import Checkpoint, named
+from jaxrl_e2e.run.console import warn
+from jaxrl_e2e.run.logs import Row, rounded
+from jaxrl_e2e.run.loop import Interlude, Loop
+from jaxrl_e2e.run.plan import Plan
+
+
+class Evaluator(Interlude):
+    """It has envs and keys of its own, and only reads the state, so training stays as it was."""
+
+    def __init__(self, plan: Plan, model: Model, checkpoint: Checkpoint | None):
+        options = plan.options
+        self._plan, self._warned = plan, False
+        self._env = lookup.make(
+            options.env,
+            options.env_kwargs or {},
+            agent_index=options.agent_index,
+            first_index=plan.num_members * plan.agent.num_envs,
+        )
+        build.staff(self._env, options)
+        self._player = episodes.Player(self._env, plan.agent, model, True, options.eval_max_steps)
+        self.arrays = checkpoint.on_host((f"{weights.BEST}.",)) if checkpoint else {}
+
+    def next_point(self, update: int) -> int:
+        assert self._plan.options.eval_every is not None
+        return self._plan.next_multiple(update, self._plan.options.eval_every)
+
+    def at_point(self, loop: Loop, rows: list[Row]) -> None:
+        for row in rows:
+            row["eval_return"] = None
+        if self.next_point(loop.progress.update - 1) != loop.progress.update:
+            return
+        members = cluster.fetch(loop.state.members.for_acting())
+        scores = np.array(cluster.by_leader(lambda: self._scores(members)), np.float32)
+        for row, score in zip(rows, scores.tolist(), strict=True):
+            row["eval_return"] = rounded(score)
+        now = named(members.learner, "learner") | named(members.hyper, "hyper")
+        now |= {"score": np.nan_to_num(scores, nan=-np.inf), "step": np.full(len(rows), loop.step)}
+        now = {f"{weights.BEST}.{name}": np.asarray(x) for name, x in now.items() if x.size}
+        key = f"{weights.BEST}.score"
+        better = now[key] >= self.arrays.get(key, -np.inf)  # Of equals, the later has learned more.
+        self.arrays = {
+            name: np.where(better.reshape(-1, *[1] * (x.ndim - 1)), x, self.arrays.get(name, x))
+            for name, x in now.items()
+        }
+
+    def _scores(self, members: Member) -> list[float]:
+        options, width = self._plan.options, episodes.default_width(self._env)
+        played = self._player.play(members, options.eval_episodes, episodes.DURING_TRAINING, width)
+        if played.cut.any() and not self._warned:
+            warn(f"Some evaluation episodes were cut at --eval_max_steps={options.eval_max_steps}.")
+            self._warned = True
+        return played.returns.mean(1).tolist()
+
+    def close(self) -> None:
+        self._env.close()

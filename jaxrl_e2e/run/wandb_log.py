@@ -1,0 +1,74 @@
+"""`--wandb`: the metric rows, live in Weights & Biases."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+from jaxrl_e2e.errors import UsageError, require
+from jaxrl_e2e.run import cluster
+from jaxrl_e2e.run.console import warn
+from jaxrl_e2e.run.logs import BOARD_MEMBERS, Row
+from jaxrl_e2e.run.loop import Interlude, Loop
+from jaxrl_e2e.run.plan import Plan
+from jaxrl_e2e.run.summary import iqm
+
+
+class WandbLog(Interlude):
+    """One W&B run per run directory: each column's IQM, and the first members by number."""
+
+    def __init__(self, plan: Plan, folder: Path):
+        self._run: Any = None
+        cluster.by_leader(lambda: self._open(plan, folder))
+
+    def _open(self, plan: Plan, folder: Path) -> None:
+        wandb = require("wandb", "wandb")
+        entity, _, project = str(plan.options.wandb).rpartition("/")
+        offline = os.environ.get("WANDB_MODE") in ("offline", "disabled")
+        try:
+            self._run = wandb.init(
+                entity=entity or None,
+                project=project,
+                name=folder.name,
+                id=_identity(folder),
+                resume=None if offline else "allow",
+                dir=folder,
+                config=plan.flags,
+                reinit="create_new",
+                settings=wandb.Settings(silent=True, console="off"),
+            )
+        except Exception as error:
+            raise UsageError(
+                f"Weights & Biases could not start: {error} Run `wandb login`, set "
+                "WANDB_MODE=offline, or turn it off with --wandb=."
+            ) from error
+        # Its own step must always rise, but a resumed run repeats those after its checkpoint.
+        self._run.define_metric("*", step_metric="step")
+
+    def at_point(self, loop: Loop, rows: list[Row]) -> None:
+        if self._run is None:
+            return
+        entry = {"step": loop.step}
+        for name in rows[0].keys() - {"member", "step"}:
+            known = {row["member"]: row[name] for row in rows if row[name] is not None}
+            if known:
+                entry[name] = iqm(list(known.values()))
+            if len(rows) > 1:
+                entry |= {f"member_{m}/{name}": x for m, x in known.items() if m < BOARD_MEMBERS}
+        try:
+            self._run.log(entry)
+        except Exception as error:
+            warn(f"Weights & Biases failed, and gets no more rows: {error}. Training goes on.")
+            self._run = None
+
+    def close(self) -> None:
+        if self._run is not None:
+            self._run.finish()
+
+
+def _identity(folder: Path) -> str:
+    """Kept in the folder, so that a run that has been moved goes on in the same W&B run."""
+    path = folder / "wandb" / "id"
+    if not path.exists():
+        path.parent.mkdir(exist_ok=True)
+        path.write_text(os.urandom(8).hex())
+    return path.read_text()

@@ -1,0 +1,187 @@
+"""The record of a search: an Optuna study, which several machines may share."""
+
+import contextlib
+import os
+import urllib.parse
+import warnings
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import filelock
+import numpy as np
+
+from jaxrl_e2e.errors import RunError, UsageError, require, without_passwords
+from jaxrl_e2e.run import directory, flagfiles
+from jaxrl_e2e.run.summary import PER_STEP, RETURN
+from jaxrl_e2e.tuning.ranges import Range
+from jaxrl_e2e.tuning.space import Space
+
+JOURNAL, FOLDER = "study.jsonl", "trials"
+FINISHED, PRUNED, DIVERGED, CRASHED, INVALID = (
+    "finished",
+    "pruned",
+    "diverged",
+    "crashed",
+    "invalid",
+)
+FAILURES = (DIVERGED, CRASHED, INVALID)
+Curves = Mapping[str, list[float | None]]  # By measure: the score at each tenth of a trial.
+
+
+class Trial(NamedTuple):
+    number: int
+    flags: dict[str, Any]  # Those that have a range.
+    folder: Path
+    handle: Any  # Optuna's.
+    lock: Any  # The system drops it with the process, which tells a killed trial from a live one.
+
+
+class Study:
+    """`home` names the run directory, so that its trials can be told from other machines'."""
+
+    def __init__(self, space: Space, folder: Path, home: str):
+        self._optuna = optuna = require("optuna", "search")
+        optuna.logging.set_verbosity(optuna.logging.ERROR)
+        warnings.filterwarnings("ignore", category=optuna.exceptions.ExperimentalWarning)
+        self._space, self._folder, self._home = space, folder, home
+        search = space.search
+        pruners = {
+            "median": optuna.pruners.MedianPruner(n_startup_trials=4, n_warmup_steps=3),
+            "halving": optuna.pruners.SuccessiveHalvingPruner(min_resource=1, reduction_factor=3),
+        }
+        with self._reaching():
+            self._study = optuna.create_study(
+                storage=search.storage or self._journal(),
+                study_name=search.study,
+                direction="minimize" if search.minimize else "maximize",
+                pruner=pruners.get("none" if search.grid else search.pruner)
+                or optuna.pruners.NopPruner(),
+                load_if_exists=True,
+            )
+            ours, theirs = space.identity(), self._study.user_attrs.get("identity")
+            if theirs is None:
+                self._study.set_user_attr("identity", ours)
+        for name in sorted(ours.keys() | theirs.keys()) if theirs else ():
+            if ours.get(name) != theirs.get(name):
+                raise UsageError(
+                    f"The study '{search.study}' is another search: its --{name} is "
+                    f"{theirs.get(name, 'left out')}. Use the same flags, or another --study."
+                )
+
+    def _journal(self) -> Any:
+        path, lock = self._folder / JOURNAL, filelock.FileLock(self._folder / f".{JOURNAL}.lock")
+        with lock, open(path, "a+b") as file:  # Optuna cannot write on after half a line.
+            file.seek(0)
+            file.truncate(file.read().rfind(b"\n") + 1)
+        storages = self._optuna.storages
+        return storages.JournalStorage(storages.journal.JournalFileBackend(str(path), lock))
+
+    @contextlib.contextmanager
+    def _reaching(self) -> Iterator[None]:
+        """A database's errors may quote its password."""
+        try:
+            yield
+        except Exception as error:
+            url = self._space.search.storage or str(self._folder / JOURNAL)
+            text = f"{error} {error.__cause__ or ''}".strip()
+            if secret := url.partition("://")[2].rpartition("@")[0].partition(":")[2]:
+                text = text.replace(secret, "***").replace(urllib.parse.unquote(secret), "***")
+            kind = RunError if hasattr(self, "_study") else UsageError
+            message = f"The study in {url} cannot be used: {' '.join(text.split())[:400]}"
+            raise kind(without_passwords(message)) from None
+
+    @property
+    def measure(self) -> str | None:
+        """None until a trial has shown whether episodes end."""
+        with self._reaching():
+            return self._space.search.metric or self._study.user_attrs.get("measure")
+
+    def next(self) -> Trial | None:
+        """A trial that was cut off, or else a new one; None once all have been taken."""
+        with directory.claimed(self._folder, patience=60), self._reaching():
+            taken = self._study.get_trials(deepcopy=False)
+            unclaimed = None if self._space.search.storage else self._home
+            for old in taken:
+                ours = old.user_attrs.get("home", unclaimed) == self._home
+                if ours and not old.state.is_finished() and (lock := self.lock(str(old.number))):
+                    return self._drawn(self._optuna.Trial(self._study, old._trial_id), lock)
+            if len(taken) >= self._space.trials:
+                return None
+            handle = self._study.ask()
+            if handle.number >= self._space.trials:  # Another machine took the last at that moment.
+                handle.set_user_attr("home", self._home)  # It runs if --trials is raised.
+                return None
+            return self._drawn(handle, self.lock(str(handle.number)))
+
+    def lock(self, name: str) -> Any:
+        """None if a live process holds it."""
+        lock = filelock.FileLock(self._folder / FOLDER / f".{name}.lock", thread_local=False)
+        try:
+            return lock.acquire(timeout=0).lock
+        except filelock.Timeout:
+            return None
+
+    def _drawn(self, handle: Any, lock: Any) -> Trial:
+        space, samplers = self._space, self._optuna.samplers
+        handle.set_user_attr("home", self._home)
+        if space.search.grid:
+            flags = space.cell(handle.number)
+        else:  # Seeded by the trial, so neither a resume nor another machine repeats a draw.
+            entropy = np.random.SeedSequence([space.fixed.get("seed", 0), handle.number])
+            seed = int(entropy.generate_state(1)[0])
+            self._study.sampler = (
+                samplers.TPESampler(seed=seed, constant_liar=True)
+                if space.search.sampler == "tpe"
+                else samplers.RandomSampler(seed)
+            )
+            flags = space.fitted({name: _suggest(handle, r) for name, r in space.ranges.items()})
+        folder = self._folder / FOLDER / str(handle.number)
+        handle.set_user_attr("row", {"flags": flags, "run_dir": str(folder)})
+        return Trial(handle.number, flags, folder, handle, lock)
+
+    def report(self, trial: Trial, curves: Curves, ended: bool = False) -> bool:
+        """Note a trial's scores so far, and say whether to prune it."""
+        with self._reaching():
+            returns = any(x is not None for x in curves.get(RETURN, ()))
+            if self.measure is None and (returns or ended):
+                self._study.set_user_attr("measure", RETURN if returns else PER_STEP)
+            curve, stop = curves.get(self.measure or "", []), False
+            known = self._study.get_trials(deepcopy=False)[trial.number].intermediate_values
+            for tenth, score in enumerate(curve, 1):
+                if score is not None and tenth not in known:
+                    trial.handle.report(score, tenth)
+                    stop = bool(trial.handle.should_prune())
+            return stop
+
+    def finish(self, trial: Trial, result: Mapping[str, Any]) -> None:
+        """`result` has the trial's status, and its score if that is `finished`."""
+        states = self._optuna.trial.TrialState
+        # The sampler ignores a failed trial, but learns to avoid the region of a pruned one.
+        state = {FINISHED: states.COMPLETE, CRASHED: states.FAIL}.get(result["status"])
+        with self._reaching():
+            trial.handle.set_user_attr("row", trial.handle.user_attrs["row"] | dict(result))
+            self._study.tell(trial.handle, result["score"], state or states.PRUNED)
+        trial.lock.release()
+
+    def rows(self) -> list[dict[str, Any]]:
+        """Every trial of every machine. One that has not ended is `running`."""
+        with self._reaching():
+            taken = self._study.get_trials(deepcopy=False)[: self._space.trials]
+        blank: dict[str, Any] = {"status": "running", "flags": {}, "score": None, "run_dir": None}
+        rows = []
+        for trial in taken:
+            row = {"trial": trial.number, **blank, **trial.user_attrs.get("row", {})}
+            if trial.user_attrs.get("home") == self._home:  # The folder may have moved.
+                row["run_dir"] = os.path.join(self._folder, FOLDER, str(trial.number))
+            ended = trial.state.is_finished()
+            rows.append(row if ended else row | {"status": "running", "score": None})
+        return rows
+
+
+def _suggest(handle: Any, own: Range) -> Any:
+    if own.kind == "choice":
+        texts = [flagfiles.text_of(value) for value in own.values]
+        return own.values[texts.index(handle.suggest_categorical(own.name, texts))]
+    draw = handle.suggest_int if own.whole else handle.suggest_float
+    return draw(own.name, *own.values, log=own.kind == "loguniform")
