@@ -62,4 +62,7 @@ class Pool(Protocol):
     def recv(self) -> None:
         """Wait until the buffers show its result."""
 
+    def render(self) -> Any:
+        """The first env as RGB pixels, or None."""
+
     def close(self) -> None: ...

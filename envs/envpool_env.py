@@ -32,7 +32,7 @@ def family(name: str) -> str | None:
 def make(name: str, kwargs: Mapping[str, Any], info_keys: tuple[str, ...]) -> HostBridge:
     envpool, atari = require("envpool", "envpool"), family(name) == "atari"
     known = [key for key in envpool.make_spec(name).config._fields if key not in _OURS]
-    for key in kwargs.keys() - set(known):
+    for key in kwargs.keys() - {*known, "render_mode"}:
         raise unknown("env argument", key, known)
     kwargs = {"reward_clip": True, **kwargs} if atari else dict(kwargs)
     warnings.filterwarnings("ignore", ".*Box (low|high)'s precision lowered")  # In its own spaces.
@@ -107,6 +107,9 @@ class EnvPoolPool:
         for i, key in enumerate(layout.info_keys):
             signals[:, column.INFO + i] = info[key].reshape(len(signals), -1).mean(1)
 
+    def render(self) -> Any:
+        return self._envs.render()[0]
+
     def close(self) -> None:
         self._envs.close()
 
@@ -122,7 +125,7 @@ class AtariBridge(HostBridge):
         pool = functools.partial(EnvPoolPool, single, name, {**kwargs, "stack_num": 1}, True)
         super().__init__(single, pool)
         self.observation_space, self.info_keys = stack, layout.info_keys
-        self.frames_per_step, self._depth = skip, depth
+        self.frames_per_step, self.frame_rate, self._depth = skip, 60 / skip, depth
 
     def reset(self, keys: Array, index: Array | None = None) -> tuple[Hosted, TimeStep]:
         state, timestep = super().reset(keys, index)

@@ -144,6 +144,13 @@ class GymnaxEnv(DeviceEnv):
         )
         return (after, time), timestep._replace(info=info)
 
+    def frames(self, states: list[Tree]) -> list[Any] | None:
+        if not hasattr(self.env, "render"):
+            return None
+        from jaxrl_e2e.envs import drawing
+
+        return [drawing.of_drawing(self.env.render(state, self.params)) for (state, _), _ in states]
+
 
 def _declares(params: Any, field: str) -> bool:
     own = (

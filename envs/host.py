@@ -63,6 +63,7 @@ class HostBridge(HostedEnv):
         self.halted = False  # Some step was cut short.
         self.fault: str | None = None
         self.raising = False  # Safe only without a mesh.
+        self._film: list[Any] | None = None
         self._lanes: dict[int, _Lane] = {}
         self._opening = threading.Lock()
 
@@ -159,6 +160,8 @@ class HostBridge(HostedEnv):
                 lane = self._lanes[int(index[0])]
                 lane.charge("learn", busy=True)
                 lane.pool.recv()
+                if self._film is not None:
+                    self._film.append(lane.pool.render())
                 shown = jax.tree.map(np.copy, _shown(lane.pool.buffers))
                 lane.charge("env")
                 return status, shown
@@ -177,6 +180,12 @@ class HostBridge(HostedEnv):
         self.halting = True
         if self.raising:
             raise RunError(self.fault) from error
+
+    def start_filming(self) -> None:
+        self._film = []
+
+    def frames(self, states: list[Tree]) -> list[Any] | None:
+        return self._film if self._film and np.ndim(self._film[0]) == 3 else None
 
     def take_seconds(self) -> dict[str, float]:
         """Wall time in `env`, `act` and `learn` since the last call, as the mean over devices."""

@@ -37,6 +37,8 @@ def _space(spec: Any, shown: Any) -> spaces.Space:
 class JumanjiEnv(DeviceEnv):
     """One policy takes the whole action. A mask over combinations makes them one choice."""
 
+    frame_rate = 5
+
     def __init__(self, env: Any):
         self.env, spec = env, env.action_spec
         self.time_limit = getattr(env, "time_limit", None)
@@ -67,6 +69,12 @@ class JumanjiEnv(DeviceEnv):
             truncated=timestep.last() & cut,
             info=timestep.extras,
         )
+
+    def frames(self, states: list[Tree]) -> list[Any]:
+        from jaxrl_e2e.envs import drawing
+
+        inner = [jax.tree.map(jnp.asarray, state) for (state, _), _ in states]
+        return drawing.of_animation(self.env.animate(inner))
 
     def _shown(self, timestep: Any) -> TimeStep:
         seen = spaces.map_leaves(

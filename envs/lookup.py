@@ -70,6 +70,34 @@ def family(name: str) -> str | None:
     return "minatar" if source == "gymnax" and bare.endswith("-MinAtar") else None
 
 
+def render_arguments(name: str) -> dict[str, str]:
+    """The arguments that make an env draw pictures, if it takes any."""
+    source, _, bare = name.partition("/")
+    if source == "gymnasium":
+        import gymnasium
+
+        entry = getattr(gymnasium.registry.get(bare), "entry_point", None)
+        target = (
+            gymnasium.envs.registration.load_env_creator(entry) if isinstance(entry, str) else entry
+        )
+        draws = "rgb_array" in getattr(target, "metadata", {}).get("render_modes", ["rgb_array"])
+        draws &= target is None or _takes(target, "render_mode")
+    else:
+        draws = (
+            source == "envpool"
+            or source not in _SOURCES
+            and _takes(usercode.load(name), "render_mode")
+        )
+    return {"render_mode": "rgb_array"} if draws else {}
+
+
+def _takes(target: Any, argument: str) -> bool:
+    with contextlib.suppress(TypeError, ValueError):
+        if any(p.kind is p.VAR_KEYWORD for p in inspect.signature(target).parameters.values()):
+            return True
+    return argument in gymnax_env.arguments_of(target)
+
+
 def is_live(env: Any) -> bool:
     """Whether this is one Python env, of which there can be no copies."""
     built = hasattr(env, "step") and not isinstance(env, type)
@@ -136,12 +164,7 @@ def _from_factory(
     first_index: int,
 ) -> Env:
     arguments = gymnax_env.arguments_of(target)
-    takes_any = False
-    with contextlib.suppress(TypeError, ValueError):
-        takes_any = any(
-            p.kind is p.VAR_KEYWORD for p in inspect.signature(target).parameters.values()
-        )
-    passed = {key: value for key, value in kwargs.items() if takes_any or key in arguments}
+    passed = {key: value for key, value in kwargs.items() if _takes(target, key)}
     rest = {key: value for key, value in kwargs.items() if key not in passed}
     if "env_index" in kwargs:
         raise UsageError(

@@ -30,6 +30,8 @@ def make(name: str, kwargs: Mapping[str, Any]) -> "NavixEnv":
 
 
 class NavixEnv(DeviceEnv):
+    frame_rate = 5
+
     def __init__(self, env: Any):
         self.env, space = env, env.observation_space
         self.action_space = spaces.Discrete(len(env.action_set))
@@ -46,3 +48,7 @@ class NavixEnv(DeviceEnv):
         state = self.env._step(state, action)  # `step` would also compute a reset every time.
         ended, cut = state.step_type == _TERMINATION, state.step_type == _TRUNCATION
         return state, TimeStep(state.observation, state.reward, ended, cut, info=state.info)
+
+    def frames(self, states: list[Tree]) -> list[Any]:
+        draw = jax.jit(require("navix", "suites").observations.rgb)
+        return [np.asarray(draw(state.state)) for state, _ in states]

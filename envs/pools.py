@@ -10,6 +10,7 @@ import sys
 import tempfile
 import threading
 import time
+from typing import Any
 
 import cloudpickle
 import numpy as np
@@ -60,6 +61,9 @@ class LocalPool:
 
     def recv(self) -> None:
         pass
+
+    def render(self) -> Any:
+        return self._group.render()
 
     def close(self) -> None:
         self._group.close()
@@ -122,6 +126,9 @@ class WorkerPool:
                 raise RunError(self._cause(process, answer))
         self._deadline = None
         self._unlink()
+
+    def render(self) -> None:
+        """A video's env runs in the main process."""
 
     def kill(self) -> None:
         for process in self._workers:

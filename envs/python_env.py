@@ -59,4 +59,5 @@ def bridge(name: str, sample: Any, factory: Factory, info_keys: tuple[str, ...])
     made = PythonBridge(layout, factory)
     limits = (getattr(o, n, None) for o in (getattr(sample, "spec", None), sample) for n in _LIMITS)
     made.time_limit = next((limit for limit in limits if isinstance(limit, int)), None)
+    made.frame_rate = (getattr(sample, "metadata", None) or {}).get("render_fps")
     return made

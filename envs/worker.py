@@ -16,6 +16,8 @@ import traceback
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
+
 from jaxrl_e2e.envs.buffers import Buffers, Layout
 from jaxrl_e2e.envs.multiagent import ManyAgents
 from jaxrl_e2e.envs.simulators import Factory, SingleAgent, Writer
@@ -48,6 +50,12 @@ class Group:
                 simulator.reset(None)
             else:
                 simulator.step()
+
+    def render(self) -> Any:
+        env = self._simulators[0].env
+        if getattr(env, "render_mode", None) != "rgb_array":
+            return None
+        return np.array(env.render())  # A copy, since the env may reuse its array.
 
     def close(self) -> None:
         for simulator in self._simulators:

@@ -49,6 +49,7 @@ class Env(abc.ABC):
     num_agents: int = 1
     frames_per_step: int = 1
     time_limit: int | None = None  # The most steps of an episode, where that is known.
+    frame_rate: float | None = None  # Steps per second in a video.
     info_keys: tuple[str, ...] = ()  # Set by --log_info: what `TimeStep.info` must hold.
 
     @abc.abstractmethod
@@ -62,6 +63,13 @@ class Env(abc.ABC):
     @abc.abstractmethod
     def recv(self, state: Tree) -> tuple[Tree, TimeStep]:
         """Finish the step."""
+
+    def start_filming(self) -> None:  # noqa: B027
+        """Called before a lone env plays the episode of a video."""
+
+    def frames(self, states: list[Tree]) -> list[Any] | None:
+        """An RGB picture of each of that env's states, or None to show its observations."""
+        return None
 
     def close(self) -> None:  # noqa: B027
         """Release what the envs hold outside the program."""

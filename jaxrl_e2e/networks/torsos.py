@@ -49,11 +49,11 @@ def image_side(space: Any) -> int:
     """The shorter side of an image, with its channels first, last or absent; 0 for other spaces."""
     if not isinstance(space, spaces.Box) or len(space.shape) not in (2, 3):
         return 0
-    shape = space.shape[1:] if _channels_first(space.shape) else space.shape[:2]
+    shape = space.shape[1:] if channels_first(space.shape) else space.shape[:2]
     return min(shape)
 
 
-def _channels_first(shape: tuple[int, ...]) -> bool:
+def channels_first(shape: tuple[int, ...]) -> bool:
     """The channels are the shorter of the outer axes, unless the first two form a square."""
     return len(shape) == 3 and shape[0] < shape[2] and shape[0] != shape[1]
 
@@ -103,7 +103,7 @@ class Torso(nn.Module):
         arch = self.architecture
         if arch.network == "mlp" or image_side(space) < SMALLEST_IMAGE[arch.network]:
             return x
-        x = jnp.moveaxis(x, 1, -1) if _channels_first(space.shape) else x
+        x = jnp.moveaxis(x, 1, -1) if channels_first(space.shape) else x
         x = x if x.ndim == 4 else x[..., None]
         conv = functools.partial(Conv, dtype=arch.dtype, platform=arch.platform)
         if arch.network != "resnet":

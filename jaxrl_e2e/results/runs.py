@@ -27,7 +27,7 @@ class Run:
         self.run_dir = Path(run_dir).expanduser().absolute()
         self.config: dict[str, Any] = directory.read_config(self.run_dir)
         self.summary: dict[str, Any] = directory.read_json(self.run_dir / directory.SUMMARY) or {}
-        self.metrics = _columns(list(logs.read_rows(self.run_dir)))
+        self.metrics = columns_of(list(logs.read_rows(self.run_dir)))
 
     def policy(self, member: int = 0, checkpoint: str | int = "last") -> Policy:
         return load_policy(self.run_dir, member, checkpoint)
@@ -36,7 +36,7 @@ class Run:
         return f"Run({str(self.run_dir)!r}, status={self.summary.get('status')!r})"
 
 
-def _columns(rows: list[logs.Row]) -> dict[str, np.ndarray]:
+def columns_of(rows: list[logs.Row]) -> dict[str, np.ndarray]:
     members = 1 + max((row["member"] for row in rows), default=-1)
     counts = collections.Counter(row["step"] for row in rows)
     steps = sorted(step for step, count in counts.items() if count >= members)  # Whole points only.

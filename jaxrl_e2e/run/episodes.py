@@ -35,10 +35,14 @@ class Episodes(NamedTuple):
     cut: np.ndarray  # It had not ended at the limit.
 
 
+def most_host_envs() -> int:
+    return max(4 * hardware.usable_cores(), 16)
+
+
 def default_width(env: Standard) -> int:
     """How many envs play at once."""
     if isinstance(env, HostedEnv):
-        return max(4 * hardware.usable_cores(), 16)
+        return most_host_envs()
     inputs = sum(part.size for part in spaces.leaves(env.observation_space)) * env.num_agents
     return min(max(2**21 // inputs, 16), 4096)
 

@@ -21,8 +21,8 @@ from jaxrl_e2e.run.options import Options
 
 _EITHER = {"rollout_length": "batch_size", "num_minibatches": "minibatch_size"}
 _EITHER |= {second: first for first, second in _EITHER.items()}
-_FACTS = {"format", "versions", "hardware", "spaces", "sources", "base_agent", "own_network"}
-_FACTS |= {"command", "evolution"}
+FACTS = {"format", "versions", "hardware", "spaces", "sources", "base_agent", "own_network"}
+FACTS |= {"command", "evolution"}
 MOST_MEMBERS = 2**20
 
 
@@ -122,7 +122,7 @@ def find_agent(
         "agent", "ppo"
     )
     cls, values = catalog.find(named)
-    for name in settings.describe(cls).keys() & {*settings.describe(Options), *_FACTS, "given"}:
+    for name in settings.describe(cls).keys() & {*settings.describe(Options), *FACTS, "given"}:
         raise UsageError(
             f"The field {cls.__name__}.{name} has the name of another flag. Rename it."
         )

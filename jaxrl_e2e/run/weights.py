@@ -40,14 +40,16 @@ def _open(run_dir: Path, which: str | int, warn: Callable[[str], None]) -> Check
         raise RunError(f"In {run_dir}, checkpoint {which} is damaged: {error}.") from error
 
 
-def of_run(run_dir: Path, which: str | int, warn: Callable[[str], None]) -> Weights:
+def of_run(
+    run_dir: Path, which: str | int, warn: Callable[[str], None], only_health: bool = False
+) -> Weights:
     """Every member's weights, normalisers and floats, with its `step` and whether it `diverged`."""
     while True:
         present, notes = checkpoints.steps_in(run_dir), []  # type: ignore[var-annotated]
         try:
             checkpoint = _open(run_dir, which, notes.append)
             prefixes = (f"{BEST}.",) if which == BEST else (PARAMS, MOMENTS, "hyper.")
-            arrays = checkpoint.on_host((*prefixes, "health.cause"))
+            arrays = checkpoint.on_host(("health.cause", *(() if only_health else prefixes)))
             break
         except Exception:
             if checkpoints.steps_in(run_dir) == present:  # Else a live run has just replaced it.

@@ -1,0 +1,44 @@
+"""Play whole episodes with a run's policies, on seeds that training never used.
+
+  jaxrl-e2e evaluate --run_dir=runs/earlier --episodes=100 --greedy
+  jaxrl-e2e evaluate --run_dir=runs/earlier --env_kwargs='{"gravity": 12}' --out=heavy.json
+  jaxrl-e2e evaluate --run_dir=runs/earlier --episodes=1 --video=play.gif
+
+The run may still be training.
+"""
+
+import dataclasses
+
+from jaxrl_e2e import settings
+from jaxrl_e2e.experiments import command
+from jaxrl_e2e.results.evaluation import Evaluation, evaluate
+from jaxrl_e2e.run import flagfiles
+from jaxrl_e2e.run.options import Options
+
+_HELP = {
+    "run_dir": "The run.",
+    "env": "Play another env with the same spaces. Default: the run's.",
+    "env_kwargs": "Changes to the env's arguments, as a JSON object.",
+    "seed": "Another seed gives other episodes.",
+}
+FLAGS = {
+    name: dataclasses.replace(flag, group="Evaluation", help=_HELP[name]) if name in _HELP else flag
+    for name in (*_HELP, "platform", "device_ids", "env_workers", "env_timeout")
+    for flag in [settings.describe(Options)[name]]
+} | settings.describe(Evaluation)
+
+
+def main(arguments: list[str]) -> int:
+    given, rest = flagfiles.parse(arguments, FLAGS)
+    command.refuse_leftovers(rest, list(FLAGS))
+    options = Options(**settings.read_all(Options, given))
+    evaluate(options, Evaluation(**settings.read_all(Evaluation, given)))
+    return command.FINISHED
+
+
+def run() -> None:
+    command.launch(main, lambda _: command.help_text(__doc__, list(FLAGS.values())))
+
+
+if __name__ == "__main__":
+    run()

@@ -1,0 +1,29 @@
+"""Write one member's policy for use without this package, or its weights for another run.
+
+  jaxrl-e2e export --run_dir=runs/earlier --member=0 --format=onnx --out=policy.onnx
+  jaxrl-e2e export --run_dir=runs/earlier --format=npz --out=weights.npz
+
+The ONNX file takes raw observations in a batch of any size, and first gives the greedy action.
+`train --init_from` takes the .npz.
+"""
+
+from jaxrl_e2e import settings
+from jaxrl_e2e.experiments import command
+from jaxrl_e2e.results.export import Export, export
+
+FLAGS = settings.describe(Export)
+
+
+def main(arguments: list[str]) -> int:
+    given, rest = command.parse(arguments, Export)
+    command.refuse_leftovers(rest, list(FLAGS))
+    export(Export(**settings.read_all(Export, given)))
+    return command.FINISHED
+
+
+def run() -> None:
+    command.launch(main, lambda _: command.help_text(__doc__, list(FLAGS.values())))
+
+
+if __name__ == "__main__":
+    run()

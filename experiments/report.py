@@ -1,0 +1,28 @@
+"""Draw curves and statistics of runs, searches and populations, as one HTML file.
+
+  jaxrl-e2e report runs/a runs/b --out=report.html --csv=report.csv
+  jaxrl-e2e report runs
+
+The page needs no network. Runs that differ only in their seeds are pooled.
+"""
+
+from jaxrl_e2e import settings
+from jaxrl_e2e.experiments import command
+from jaxrl_e2e.results.report import Report, report
+
+FLAGS = settings.describe(Report)
+
+
+def main(arguments: list[str]) -> int:
+    given, rest = command.parse(arguments, Report)
+    command.refuse_leftovers([word for word in rest if word.startswith("-")], list(FLAGS))
+    report(rest, Report(**settings.read_all(Report, given)))
+    return command.FINISHED
+
+
+def run() -> None:
+    command.launch(main, lambda _: command.help_text(__doc__, list(FLAGS.values())))
+
+
+if __name__ == "__main__":
+    run()

@@ -1,0 +1,159 @@
+"""`export`: one member as ONNX or as weights, checked against its policy before it is kept."""
+
+import dataclasses
+import json
+import re
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxrl_e2e import spaces
+from jaxrl_e2e.errors import RunError, UsageError, readable_bytes, require
+from jaxrl_e2e.results import trained
+from jaxrl_e2e.results.policy import policy_of
+from jaxrl_e2e.run import directory, weights
+from jaxrl_e2e.run.console import table, warn
+from jaxrl_e2e.settings import setting
+from jaxrl_e2e.types import Clock, Inputs, Tree
+
+TRIED = (1, 64)  # Batch sizes of the check.
+MEMORY = "memory"
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Export:
+    run_dir: str | None = setting(None, "The run.")
+    member: int = setting(0, "Which of its members.", low=0)
+    checkpoint: str = setting("last", "last, best or a step.")
+    format: str | None = setting(None, "Default: by --out, else onnx.", choices=("onnx", "npz"))
+    out: str | None = setting(None, "The file. Default: policy_MEMBER.FORMAT in the run.")
+
+
+def export(own: Export) -> Path:
+    if own.run_dir is None:
+        raise UsageError("Name a run, as --run_dir=runs/earlier.")
+    kind = own.format or ("npz" if (own.out or "").lower().endswith(".npz") else "onnx")
+    folder = Path(own.run_dir).expanduser().absolute()
+    directory.read_config(folder)
+    name = own.out or str(folder / f"policy_{own.member}.{kind}")
+    out = directory.check_output("out", name, (".npz",) if kind == "npz" else ())
+    with directory.output("out", out) as partial:
+        details = (_write_npz if kind == "npz" else _write_onnx)(own, folder, partial)
+    print(f"Wrote {out} ({readable_bytes(out.stat().st_size)}). {details}")
+    return out
+
+
+def _note_divergence(arrays: weights.Weights, member: int) -> None:
+    if arrays["diverged"][weights.check_member(arrays, member)]:
+        warn(f"Member {member} diverged. These are its last good weights.")
+
+
+def _write_npz(own: Export, folder: Path, path: Path) -> str:
+    arrays = weights.of_run(folder, own.checkpoint, warn)
+    _note_divergence(arrays, own.member)
+    kept: Any = weights.portable(arrays, own.member)
+    with open(path, "wb") as file:
+        np.savez_compressed(file, **kept)
+    with np.load(path) as file:
+        if not all(np.array_equal(file[name], x) for name, x in kept.items()):
+            raise RunError("The file does not read back as it was written, so it was not kept.")
+    step = arrays["step"][own.member]
+    return f"It holds the weights and normalisers of step {step:,}, for --init_from."
+
+
+def _write_onnx(own: Export, folder: Path, path: Path) -> str:
+    require("onnx", "export")
+    runtime = require("onnxruntime", "export")
+    from jaxrl_e2e.results.onnx_graph import Graph
+
+    # Any platform but the CPU has plain convolutions. Few runtimes have bfloat16.
+    run = trained.load(folder, own.checkpoint, platform="onnx", precision="float32")
+    _note_divergence(run.arrays, own.member)
+    agent, model, params = run.one(own.member)
+    (batch,) = jax.export.symbolic_shape("batch")
+    space, taken = model.network.architecture.observation_space, model.head.space
+    names = _input_names(space)
+    shapes = {
+        name: jax.ShapeDtypeStruct((batch, *part.shape), part.stored_dtype)
+        for name, part in zip(jax.tree.leaves(names), spaces.leaves(space), strict=True)
+    }
+    if run.config["spaces"]["masked"]:
+        shapes[spaces.MASK_KEY] = jax.ShapeDtypeStruct((batch, taken.size), bool)
+    if width := model.network.memory_width:
+        shapes[MEMORY] = jax.ShapeDtypeStruct((batch, width), np.float32)
+    calm = jax.eval_shape(lambda: agent.noise(model.head, jax.random.key(0), 1, Clock.finished()))
+
+    def greedy(*arrays: Any) -> Tree:
+        given = {name: x[None] for name, x in zip(shapes, arrays, strict=True)}
+        first = jnp.zeros((1, batch), bool) if width else None
+        seen = jax.tree.map(given.get, names)
+        inputs = Inputs(seen, given.get(spaces.MASK_KEY), first, given.get(MEMORY))
+        noise = jax.tree.map(lambda x: jnp.zeros((1, batch, *x.shape[1:]), x.dtype), calm)
+        action, _, memory = agent.act(model, params, inputs, noise)
+        action = model.head.to_env(action[0])
+        if isinstance(taken, spaces.Box) and taken.dtype.kind != "f":
+            action = jnp.floor(action + 0.5).astype(jnp.int32)
+        return [action] if memory is None else [action, memory[0]]
+
+    function, graph = jax.make_jaxpr(greedy)(*shapes.values()), Graph(batch, next(iter(shapes)))
+    results = zip(graph.call(function, *shapes), function.out_avals, strict=True)
+    outputs = dict(zip(("action", f"next_{MEMORY}"), results, strict=False))
+    written = graph.model(shapes, outputs)
+    written.metadata_props.add(key="spaces", value=json.dumps(run.config["spaces"]))
+    path.write_bytes(written.SerializeToString())
+    _check(
+        runtime.InferenceSession(path, providers=["CPUExecutionProvider"]), run, own.member, names
+    )
+    listed = [("input", *pair) for pair in shapes.items()]
+    listed += [("output", name, x) for name, (_, x) in outputs.items()]
+    rows = [[role, name, x.dtype, f"[{', '.join(map(str, x.shape))}]"] for role, name, x in listed]
+    return f"In onnxruntime it acts as the policy does.\n{table(rows)}"
+
+
+def _input_names(space: spaces.Space) -> Tree:
+    """`observation`, or for its parts such names as `observation.goal.0`."""
+    return spaces.map_leaves(lambda path, _: re.sub(r"\['?(.*?)'?\]", r".\1", path), space)
+
+
+def _check(session: Any, run: trained.Trained, member: int, names: Tree) -> None:
+    _, model, _ = run.one(member)
+    policy, random = policy_of(run, member), np.random.default_rng(0)
+    space, taken = model.network.architecture.observation_space, model.head.space
+
+    def draw(path: str, part: Any) -> np.ndarray:
+        """Where the normaliser says that observations lie, else anywhere in the space."""
+        shape = (max(TRIED), *part.shape)
+        if isinstance(part, spaces.Discrete):
+            return random.integers(part.low, part.high + 1, shape).astype(part.stored_dtype)
+        low, high = np.where(part.bounded, part.low, -1), np.where(part.bounded, part.high, 1)
+        x = random.uniform(low, high, shape)
+        if scaler := model.scalers.get(path):
+            x = np.clip(
+                scaler.shift + random.normal(size=shape) / scaler.scale, part.low, part.high
+            )
+        return (np.rint(x) if part.stored_dtype.kind == "u" else x).astype(part.stored_dtype)
+
+    seen, carry = spaces.map_leaves(draw, space), None
+    extras: dict[str, Any] = {}
+    feed = dict(zip(jax.tree.leaves(names), jax.tree.leaves(seen), strict=True))
+    if run.config["spaces"]["masked"]:
+        assert isinstance(taken, spaces.Discrete)
+        mask = random.random((max(TRIED), taken.size)) < 0.7
+        mask[spaces.leaves_no_choice(taken, mask)] = True
+        feed[spaces.MASK_KEY] = extras[spaces.MASK_KEY] = mask
+    if width := model.network.memory_width:
+        feed[MEMORY] = carry = random.uniform(-1, 1, (max(TRIED), width)).astype(np.float32)
+    if run.config["agent_index"]:
+        seen, extras["agent_index"] = seen["observation"], seen["agent_index"]
+    with jax.default_matmul_precision("highest"):
+        wanted = jax.tree.leaves(policy.step(seen, carry, **extras))
+    for rows in TRIED:
+        given = session.run(None, {name: x[:rows] for name, x in feed.items()})
+        for ours, theirs in zip(wanted, given, strict=True):
+            near = np.isclose(ours[:rows], theirs, rtol=1e-4, atol=1e-3 * np.abs(ours).max())
+            # Rounding may turn a near tie between two discrete actions.
+            if (~near).reshape(rows, -1).any(1).sum() > (theirs.dtype.kind == "i" and rows > 1):
+                raise RunError("The ONNX file does not act as the policy does, so it was not kept.")

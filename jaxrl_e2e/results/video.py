@@ -1,0 +1,102 @@
+"""One episode as a GIF or an MP4, from the env's renderer or else its image observations."""
+
+import math
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxrl_e2e import spaces
+from jaxrl_e2e.envs.standard import Standard
+from jaxrl_e2e.errors import UsageError, require
+from jaxrl_e2e.networks.torsos import channels_first, image_side
+from jaxrl_e2e.results.trained import Trained
+from jaxrl_e2e.run import directory, episodes
+
+SIDE = 320  # Smaller pictures are enlarged towards this.
+# For images whose channels are kinds of object, as MinAtar's are.
+_COLOURS = np.array(
+    [[86, 180, 233], [230, 159, 0], [0, 158, 115], [240, 228, 66], [204, 121, 167], [213, 94, 0]]
+    + [[0, 114, 178], [255, 255, 255], [153, 153, 153], [148, 103, 189]]
+)
+
+
+def check(name: str) -> Path:
+    path = directory.check_output("video", name, (".gif", ".mp4"))
+    require("imageio_ffmpeg" if path.suffix.lower() == ".mp4" else "PIL.Image", "report")
+    for driver in ("SDL_VIDEODRIVER", "SDL_AUDIODRIVER"):  # pygame needs no screen to draw.
+        os.environ.setdefault(driver, "dummy")
+    return path
+
+
+def record(
+    env: Standard, run: Trained, member: int, greedy: bool, seed: int, steps: int, path: Path
+) -> None:
+    """The member's first episode of an evaluation with this seed."""
+    blocks: list[Any] = []
+    env.inner.start_filming()
+    player = episodes.Player(
+        env, run.agent, run.model, greedy, steps, lambda *seen: blocks.append(jax.device_get(seen))
+    )
+    played = player.play(jax.tree.map(lambda x: x[[member]], run.members), 1, seed, 1)
+    length = min(int(played.lengths[0, 0]) + 1, len(blocks) * episodes.BLOCK)
+
+    def each(part: int) -> Iterator[Any]:
+        for step in range(length):
+            block, row = divmod(step, episodes.BLOCK)
+            yield jax.tree.map(lambda x, row=row: x[row][0], blocks[block][part])
+
+    frames = env.inner.frames(list(each(0))) or _from_observations(env, list(each(1)))
+    rate = env.inner.frame_rate or (10 if len(frames[0]) < 32 else 30)  # Grid games are slower.
+    frames = [_enlarged(frame) for frame in frames[:length]]
+    with directory.output("video", path) as partial:
+        (_write_mp4 if path.suffix.lower() == ".mp4" else _write_gif)(frames, rate, partial)
+    ending = f", cut at {steps:,} steps" * bool(played.cut[0, 0])
+    print(f"{path}: member {member}, {length} frames, return {played.returns[0, 0]:.6g}{ending}\n")
+
+
+def _from_observations(env: Standard, observations: list[Any]) -> list[np.ndarray]:
+    parts = spaces.leaves(env.observation_space)
+    largest = max(range(len(parts)), key=lambda i: image_side(parts[i]))
+    if image_side(space := parts[largest]) < 3:
+        raise UsageError(
+            "--video needs an env with a renderer or with images as observations. For gymnax's "
+            "classic control, play Gymnasium's twin: add --env=gymnasium/CartPole-v1, for example."
+        )
+    x = np.array([jax.tree.leaves(seen)[largest][0] for seen in observations], np.float32)
+    x = x[..., None] if x.ndim == 3 else np.moveaxis(x, 1, -1) if channels_first(space.shape) else x
+    low, high = (space.low.min(), space.high.max()) if space.bounded.all() else (x.min(), x.max())
+    x = np.clip((x - low) / max(high - low, 1e-9), 0, 1)
+    if x.shape[-1] > 1 and np.isin(x, (0, 1)).all():  # The last object on a cell covers the rest.
+        top = (x * np.arange(1, x.shape[-1] + 1)).max(-1).astype(int)
+        return list(
+            np.where(top[..., None] > 0, _COLOURS[(top - 1) % len(_COLOURS)], 16).astype("u1")
+        )
+    x = x if x.shape[-1] == 3 else x[..., -1:].repeat(3, -1)  # Of a stack, the newest frame.
+    return list(np.rint(255 * x).astype(np.uint8))
+
+
+def _enlarged(frame: np.ndarray) -> np.ndarray:
+    """RGB with even sides, which H.264 needs."""
+    times = max(SIDE // min(frame.shape[:2]), 1)
+    frame = np.asarray(frame, np.uint8)[..., :3].repeat(times, 0).repeat(times, 1)
+    return np.pad(frame, [(0, side % 2) for side in frame.shape[:2]] + [(0, 0)], "edge")
+
+
+def _write_gif(frames: list[np.ndarray], rate: float, path: Path) -> None:
+    first, *rest = map(require("PIL.Image", "report").fromarray, frames)
+    delay = max(math.ceil(100 / rate), 2) * 10  # Browsers slow down anything under 20 ms.
+    first.save(path, "GIF", save_all=True, append_images=rest, duration=delay, loop=0)
+
+
+def _write_mp4(frames: list[np.ndarray], rate: float, path: Path) -> None:
+    writer = require("imageio_ffmpeg", "report").write_frames(
+        str(path), frames[0].shape[1::-1], fps=rate, macro_block_size=2, output_params=["-f", "mp4"]
+    )
+    writer.send(None)
+    for frame in frames:
+        writer.send(frame)
+    writer.close()
