@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check -c constraints.txt
 
-.PHONY: train test lint tpu wheel benchmark
+.PHONY: train test lint manual tpu wheel benchmark
 
 train: $(VENV)/.installed
 	$(BIN)/jaxrl-e2e train --env=CartPole-v1 --num_seeds=8
@@ -15,6 +15,9 @@ lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy -p jaxrl_e2e
+
+manual: $(VENV)/.installed-dev
+	$(BIN)/pytest -q -n 2 --noconftest tests/manual.py
 
 # libtpu may ask a cloud metadata server as it starts, so it gets its own venv and no network.
 tpu: .venv-tpu/.installed

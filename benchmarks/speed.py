@@ -7,20 +7,14 @@ falls on all of them. A peer is installed into a venv of its own on first use.
 """
 
 import argparse
-import importlib.metadata
 import json
 import os
 import statistics
 import subprocess
-import sys
 import tempfile
-from pathlib import Path
 
-HERE = Path(__file__).absolute().parent
-PEERS = {  # Rejax needs the older gymnax, and gets the same JAX as we have.
-    "rejax": ["rejax==0.1.3", "gymnax==0.0.9", f"jax=={importlib.metadata.version('jax')}"],
-    "sb3": ["torch==2.13.0", "stable-baselines3==2.9.2", "envpool==1.2.5"],
-}
+from peers import HERE, python_for
+
 MLP = dict(network="mlp", hidden_sizes=[64, 64], activation="tanh")
 PPO = dict(agent="ppo", rollout_length=128, num_epochs=4, num_minibatches=4, learning_rate=2.5e-4)
 CARTPOLE = dict(env="CartPole-v1", num_envs=4, log_every=5000, **PPO, **MLP)
@@ -38,11 +32,15 @@ WORKLOADS = {
         [("ours", {}), ("rejax", {}), ("rejax", {"spread": True})],
     ),
     "breakout": (CARTPOLE | BREAKOUT | dict(total_steps=327_680), [("ours", {}), ("rejax", {})]),
-    "pong": (PONG, [("ours", {}), ("sb3", {})]),
-    "bfloat16": (
-        PONG | dict(total_steps=1024),
-        [("ours", {}), ("ours", {"precision": "bfloat16"})],
+    "seeds": (
+        CARTPOLE | dict(num_seeds=320, total_steps=5120),
+        [("ours", {}), ("ours", {"num_seeds": 32, "total_steps": 51_200})],
     ),
+    "envs": (
+        CARTPOLE | BREAKOUT | dict(num_envs=640, total_steps=327_680),
+        [("ours", {}), ("ours", {"num_envs": 64})],
+    ),
+    "pong": (PONG, [("ours", {}), ("ours", {"precision": "bfloat16"}), ("sb3", {})]),
     "gymnasium": (
         GYM,
         [
@@ -57,20 +55,9 @@ WORKLOADS = {
 }
 
 
-def python_for(side):
-    if side not in PEERS:
-        return sys.executable
-    home, wanted = HERE.parent / f".venv-{side}", " ".join(PEERS[side])
-    python, stamp = home / "bin" / "python", home / "installed"
-    if not stamp.exists() or stamp.read_text() != wanted:
-        subprocess.run([sys.executable, "-m", "venv", "--clear", home], check=True)
-        subprocess.run([python, "-m", "pip", "install", "-q", *PEERS[side]], check=True)
-        stamp.write_text(wanted)
-    return python
-
-
 def compare(name, rounds):
     flags, sides = WORKLOADS[name]
+    sides = [*sides, ("matmul", {})]
     processes, results = [], [[] for _ in sides]
     with tempfile.TemporaryDirectory() as folder:  # With an empty compilation cache.
         for side, own in sides:
@@ -93,15 +80,19 @@ def compare(name, rounds):
                 own.append(json.loads(process.stdout.readline()))
         for process in processes:
             process.communicate()
-    print(f"\n{name}")
+    peak = statistics.median(result["rate"] for result in results.pop())
+    print(f"\n{name}: large matrix products ran at {peak / 1e9:.0f} GFLOP/s")
     first = statistics.median(result["rate"] for result in results[0])
-    for (side, own), runs in zip(sides, results, strict=True):
+    for (side, own), runs in zip(sides, results, strict=False):
         rates = [run["rate"] for run in runs]
+        share = statistics.median(rates) * runs[0]["flops"] / peak
         print(
             f"  {side + ' ' + (json.dumps(own) if own else ''):<44}"
             f"{statistics.median(rates):>9,.0f} steps/s ({min(rates):,.0f} to {max(rates):,.0f}); "
             f"the first row is {first / statistics.median(rates):.2f}x this; "
-            f"compile {runs[0]['compile']:.1f} s; peak {runs[0]['peak_gb']:.2f} GB",
+            f"compile {runs[0]['compile']:.1f} s; peak {runs[0]['peak_gb']:.2f} GB"
+            + f"; {share:.0%} of that matmul rate"
+            * bool(share),
             flush=True,
         )
 

@@ -10,10 +10,11 @@ if "cores" in FLAGS:
     os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[: FLAGS.pop("cores")])
 
 
-def serve(measure):
-    """`measure` returns steps per second and seconds of compiling."""
+def serve(measure, flops=lambda: 0):
+    """`measure` returns steps per second and seconds of compiling, `flops` those of one step."""
     print("ready", flush=True)
     for _ in sys.stdin:
         rate, compiling = measure()
         peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9
-        print(json.dumps({"rate": rate, "compile": compiling, "peak_gb": peak}), flush=True)
+        result = {"rate": rate, "compile": compiling, "peak_gb": peak, "flops": flops()}
+        print(json.dumps(result), flush=True)

@@ -2,9 +2,11 @@
 
 import abc
 import warnings
+from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 from jaxrl_e2e import spaces
@@ -31,6 +33,13 @@ class DeviceEnv(Env):
     @abc.abstractmethod
     def step_one(self, state: Tree, action: Array, key: Array) -> tuple[Tree, TimeStep]:
         """One step, with no reset. The env applies its own time limit."""
+
+    def render_one(self, state: Tree) -> Any:
+        """Optional: a picture for videos, as RGB bytes [height, width, 3]. It is not traced."""
+
+    def frames(self, states: list[Tree]) -> list[Any] | None:
+        pictures = [self.render_one(state) for state, _ in states]
+        return None if pictures[0] is None else [np.asarray(picture) for picture in pictures]
 
     def reset(self, keys: Array) -> tuple[Tree, TimeStep]:
         # A state's dtypes may change in its first step; a loop needs them fixed.

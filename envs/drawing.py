@@ -6,6 +6,7 @@ from typing import Any
 import matplotlib
 import numpy as np
 from matplotlib import animation, pyplot
+from matplotlib.backends.backend_agg import FigureCanvasAgg
 
 SIDE = 480  # Of a figure's longer edge, in pixels.
 matplotlib.use("Agg")
@@ -14,8 +15,9 @@ logging.getLogger("matplotlib").setLevel(logging.ERROR)
 
 def _pixels(figure: Any) -> np.ndarray:
     figure.set_dpi(SIDE / max(figure.get_size_inches()))
-    figure.canvas.draw()
-    return np.array(figure.canvas.buffer_rgba())
+    canvas = FigureCanvasAgg(figure)
+    canvas.draw()
+    return np.array(canvas.buffer_rgba())
 
 
 def of_drawing(drawn: Any) -> np.ndarray:

@@ -1,8 +1,11 @@
 """gymnax envs, in the current API and in the older one."""
 
 import dataclasses
+import importlib
 import inspect
+import sys
 from collections.abc import Callable, Mapping
+from types import ModuleType
 from typing import Any
 
 import jax
@@ -18,20 +21,37 @@ _LIMITS = ("max_steps_in_episode", "max_steps", "max_episode_steps")
 _NEVER = 2**30
 
 
-def names() -> list[str]:
-    import gymnax  # Slow, and it starts the JAX backend.
+class _Deferred(ModuleType):
+    """Stands in for a module until something in it is used."""
 
-    return list(gymnax.registered_envs)
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("__") or sys.modules.get(self.__name__) is self:
+            raise AttributeError(name)
+        return getattr(importlib.import_module(self.__name__), name)
+
+
+def _gymnax() -> ModuleType:
+    """Importing it starts the JAX backend. Its plotting libraries would take over a second."""
+    plotting = {"matplotlib.pyplot", "seaborn"} - sys.modules.keys()
+    deferred = set() if "gymnax" in sys.modules else plotting
+    sys.modules.update({name: _Deferred(name) for name in deferred})
+    try:
+        return importlib.import_module("gymnax")
+    finally:
+        for name in deferred:
+            del sys.modules[name]
+
+
+def names() -> list[str]:
+    return list(_gymnax().registered_envs)
 
 
 def make(name: str, kwargs: Mapping[str, Any]) -> "GymnaxEnv":
-    import gymnax
-
     if name.startswith("MNISTBandit"):
         raise UsageError(
             f"{name} downloads a data set, which is not supported. Choose another env."
         )
-    constructor = gymnax.registration._registry[name]
+    constructor = _gymnax().registration._registry[name]
     accepted = arguments_of(constructor)
     env = constructor(**{key: value for key, value in kwargs.items() if key in accepted})
     rest = {key: value for key, value in kwargs.items() if key not in accepted}
@@ -144,12 +164,12 @@ class GymnaxEnv(DeviceEnv):
         )
         return (after, time), timestep._replace(info=info)
 
-    def frames(self, states: list[Tree]) -> list[Any] | None:
+    def render_one(self, state: Tree) -> Any:
         if not hasattr(self.env, "render"):
             return None
         from jaxrl_e2e.envs import drawing
 
-        return [drawing.of_drawing(self.env.render(state, self.params)) for (state, _), _ in states]
+        return drawing.of_drawing(self.env.render(state[0], self.params))
 
 
 def _declares(params: Any, field: str) -> bool:

@@ -37,6 +37,10 @@ class _Lane:
     busy: bool = False  # A callback is waiting for the simulators.
     seconds: dict[str, float] = dataclasses.field(default_factory=dict)
 
+    @functools.cached_property
+    def shown(self) -> list[np.ndarray]:
+        return jax.tree.leaves(_shown(self.pool.buffers))
+
     def charge(self, part: str, busy: bool = False) -> None:
         now, self.busy = time.perf_counter(), busy
         self.seconds[part] = self.seconds.get(part, 0.0) + now - self.since
@@ -86,22 +90,22 @@ class HostBridge(HostedEnv):
         pieces = jnp.array_split(words, math.ceil(words.size * 4 / _LARGEST_ARGUMENT))
         if not self.overlapping:  # Nothing happens before `recv`, so one callback does for both.
             return state._replace(unsent=pieces)
-        send = functools.partial(self._send, len(state.pool))
-        return state._replace(pool=io_callback(send, _shape_of(state.pool), *pieces))
+        number = io_callback(lambda *x: self._send(*x)[None], _shape_of(words[:1]), *pieces)
+        return state._replace(pool=jnp.broadcast_to(number, state.pool.shape))
 
     def recv(self, state: Hosted) -> tuple[Hosted, TimeStep]:
         envs, sent = len(state.pool), state.unsent is None
-        like = np.zeros((2, envs), np.int32), _shown(Buffers(self.layout, envs))
+        like, nest = jax.tree.flatten(_shown(Buffers(self.layout, envs)))
 
-        def receive(*arguments: Any) -> Tree:
-            """On TPU, all results of a callback must have the same rank."""
-            pool = arguments[0] if sent else self._send(envs, *arguments)
-            return jax.tree.map(np.ravel, self._recv(pool))
+        def receive(*arguments: Any) -> list[np.ndarray]:
+            return self._recv(envs, np.asarray(arguments[0])[0] if sent else self._send(*arguments))
 
-        shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct((x.size,), x.dtype), like)
-        flat = io_callback(receive, shapes, *(state.unsent or [state.pool]))
-        (index, halted), (observation, signals, mask) = jax.tree.map(
-            lambda x, model: x.reshape(model.shape), flat, like
+        # On TPU, all results of a callback must have the same rank.
+        shapes = [jax.ShapeDtypeStruct((x.size,), x.dtype) for x in (np.zeros(2, np.int32), *like)]
+        status, *flat = io_callback(receive, shapes, *(state.unsent or [state.pool]))
+        index, halted = (jnp.full(envs, x) for x in status)
+        observation, signals, mask = jax.tree.unflatten(
+            nest, [x.reshape(model.shape) for x, model in zip(flat, like, strict=True)]
         )
         timestep = TimeStep(
             observation,
@@ -135,8 +139,9 @@ class HostBridge(HostedEnv):
             self._fail(error)
         return np.full(len(numbers), numbers[0], np.int32)
 
-    def _send(self, envs: int, *pieces: Any) -> np.ndarray:
-        words = np.concatenate([np.asarray(piece) for piece in pieces])
+    def _send(self, *pieces: Any) -> np.ndarray:
+        """Returns the pool's number. This and `_recv` run at every step, so they are kept short."""
+        words = np.asarray(pieces[0]) if len(pieces) == 1 else np.concatenate(pieces)
         if not self.halting:
             try:
                 lane = self._lanes[int(words[0]) & ~_SPARE_BIT]
@@ -149,28 +154,25 @@ class HostBridge(HostedEnv):
                 lane.charge("env")
             except BaseException as error:
                 self._fail(error)
-        return np.full(envs, words[0], np.int32)
+        return words[0]
 
-    def _recv(self, index: Any) -> Tree:
-        index = np.asarray(index) & ~_SPARE_BIT
-        status = np.zeros((2, len(index)), np.int32)
-        status[0] = index
+    def _recv(self, envs: int, number: Any) -> list[np.ndarray]:
+        number = int(number) & ~_SPARE_BIT
         if not self.halting:
             try:
-                lane = self._lanes[int(index[0])]
+                lane = self._lanes[number]
                 lane.charge("learn", busy=True)
                 lane.pool.recv()
                 if self._film is not None:
                     self._film.append(lane.pool.render())
-                shown = jax.tree.map(np.copy, _shown(lane.pool.buffers))
+                shown = [x.flatten() for x in lane.shown]
                 lane.charge("env")
-                return status, shown
+                return [np.array((number, False), np.int32), *shown]
             except BaseException as error:
                 self._fail(error)
-        status[1], self.halted = 1, True
-        blank = Buffers(self.layout, len(index))
+        self.halted, blank = True, Buffers(self.layout, envs)
         blank.signals[:, [column.TRUNCATED, column.GAME_OVER]] = 1
-        return status, _shown(blank)
+        return [np.array((number, True), np.int32), *map(np.ravel, jax.tree.leaves(_shown(blank)))]
 
     def _fail(self, error: BaseException) -> None:
         if not self.halting:
@@ -211,6 +213,7 @@ class HostBridge(HostedEnv):
     def close(self) -> None:
         while self._lanes:
             self._lanes.popitem()[1].pool.close()
+        self.halting, self.halted, self.fault = False, False, None  # It may be reset and run again.
 
 
 def _shown(buffers: Buffers) -> Tree:

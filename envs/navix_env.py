@@ -49,6 +49,5 @@ class NavixEnv(DeviceEnv):
         ended, cut = state.step_type == _TERMINATION, state.step_type == _TRUNCATION
         return state, TimeStep(state.observation, state.reward, ended, cut, info=state.info)
 
-    def frames(self, states: list[Tree]) -> list[Any]:
-        draw = jax.jit(require("navix", "suites").observations.rgb)
-        return [np.asarray(draw(state.state)) for state, _ in states]
+    def render_one(self, state: Tree) -> Any:
+        return jax.jit(require("navix", "suites").observations.rgb)(state.state)

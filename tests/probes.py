@@ -106,3 +106,19 @@ class Kitchen(rl.DeviceEnv):
         return state, shown._replace(
             reward=jnp.where(legal, 1.0, jnp.nan), terminated=done & ~cut, truncated=done & cut
         )
+
+
+class Uneven(rl.DeviceEnv):
+    """Episodes of 2 steps, or one time in four of `long`, that pay 1 a step, with a clock."""
+
+    observation_space, action_space = rl.Box(0, 255, (5, 5), "uint8"), rl.Discrete(2)
+
+    def __init__(self, long=42):
+        self.long = long
+
+    def reset_one(self, key):
+        left = jnp.where(jax.random.uniform(key) < 0.25, self.long, 2)
+        return left, rl.TimeStep(jnp.full((5, 5), 5 * left))
+
+    def step_one(self, left, action, key):
+        return left - 1, rl.TimeStep(jnp.full((5, 5), 5 * (left - 1)), 1.0, left == 1)

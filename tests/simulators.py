@@ -162,3 +162,56 @@ class OldGym:
 
     def step(self, action):
         return np.zeros(1), 0.0, False, {}
+
+
+class Scripted(gym.Env):
+    """Pays 1 for action 1. Each run takes its fault from the file `faults`."""
+
+    observation_space, action_space = spaces.Discrete(1), spaces.Discrete(2)
+
+    def __init__(self, length=2, env_index=None):
+        self.max_episode_steps, self.index, self.fault = length, env_index, None
+
+    def reset(self, *, seed=None, options=None):
+        if seed:  # The copy that is only inspected has seed 0.
+            with Path("seen").open("a") as file:
+                print(os.getpid(), self.index, *os.sched_getaffinity(0), file=file)
+            if self.index == 0 and Path("faults").exists():
+                self.fault, *rest = Path("faults").read_text().split() or [None]
+                Path("faults").write_text(" ".join(rest))
+        self.time = 0
+        return 0, {}
+
+    def step(self, action):
+        self.time += 1
+        if self.fault == "raise":
+            raise ZeroDivisionError("the simulator broke")
+        if self.fault == "die":
+            os.kill(os.getpid(), signal.SIGSEGV)
+        if self.fault == "hang":
+            Path("hanging").touch()
+            time.sleep(600)
+        reward = np.nan if self.fault == "nan" else float(action)
+        return 0, reward, self.time == self.max_episode_steps, False, {}
+
+
+class Uneven(gym.Env):
+    """Episodes of 2 steps, or one time in four of 42, that pay 1 a step: a mean of 12."""
+
+    observation_space, action_space = spaces.Box(0, 255, (5, 5), np.uint8), spaces.Discrete(2)
+    metadata = {"render_modes": ["rgb_array"], "render_fps": 20}
+
+    def __init__(self, render_mode=None):
+        self.render_mode = render_mode
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.left = 42 if self.np_random.random() < 0.25 else 2
+        return np.zeros((5, 5), np.uint8), {}
+
+    def step(self, action):
+        self.left -= 1
+        return np.zeros((5, 5), np.uint8), 1, self.left == 0, False, {}
+
+    def render(self):
+        return np.full((7, 9, 3), (5 * self.left, 0, 200), np.uint8)

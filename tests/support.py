@@ -10,7 +10,7 @@ import jax
 import numpy as np
 from jax.flatten_util import ravel_pytree
 
-from jaxrl_e2e.run import build, logs, plan
+from jaxrl_e2e.run import build, directory, logs, plan
 
 TESTS = Path(__file__).parent
 EXAMPLES = TESTS.parent / "examples"
@@ -110,3 +110,32 @@ class Compiled:
 
     def __exit__(self, *_):
         self.plan.env.close()
+
+
+def lines(path):
+    return [json.loads(line) for line in Path(path).read_text().splitlines()]
+
+
+def write_run(folder, returns, diverged=(), finished=True, **flags):
+    """A run directory whose returns are [member, log point], with 100 steps between points."""
+    count, steps = len(returns), 100 * returns.shape[1]
+    config = json.loads((TESTS / "format_1" / "config.json").read_text())
+    config |= dict(num_seeds=count, seed=0, total_steps=steps, gamma=0.99) | flags
+    Path(folder).mkdir(parents=True)
+    directory.write_json(Path(folder, "config.json"), config)
+    directory.write_lines(
+        Path(folder, "metrics.jsonl"),
+        (
+            dict(member=member, step=100 * point, seconds=point / 10, episodes=int(x == x))
+            | dict(episode_return=logs.rounded(x), reward_per_step=1.0)
+            for point, column in enumerate(returns.T.tolist(), 1)
+            for member, x in enumerate(column)
+        ),
+    )
+    members = [
+        dict(seed=config["seed"] + m, hyper={}, status="diverged" if m in diverged else "ok")
+        for m in range(count)
+    ]
+    if finished:
+        result = dict(status="finished", steps=steps, members=members)
+        directory.write_json(Path(folder, "summary.json"), result)

@@ -1,4 +1,5 @@
 import re
+import runpy
 import subprocess
 import sys
 
@@ -40,3 +41,31 @@ def test_a_missing_extra_names_its_install_line(monkeypatch):
     monkeypatch.setitem(sys.modules, "envpool", None)
     with pytest.raises(rl.UsageError, match=r"pip install 'jaxrl-e2e\[envpool\]'"):
         rl.train("envpool/Pong-v5")
+
+
+def test_the_page_of_flags_is_current():
+    docs = TESTS.parent / "docs"
+    assert runpy.run_path(docs / "write_flags.py")["page"]() == (docs / "flags.md").read_text(
+        "utf-8"
+    )
+
+
+def test_the_manual_names_only_real_flags_and_links():
+    root = TESTS.parent
+    flags = set(re.findall(r"--(?:\[no\])?(\w+)", (root / "docs/flags.md").read_text("utf-8")))
+    flags |= {f"no{name}" for name in flags} | {"flagfile", "help", "flag", "kl_coef"}
+    for page in [root / "README.md", *root.glob("docs/*.md")]:
+        text = page.read_text("utf-8")
+        if page.name != "migrating.md":
+            assert {
+                n for n in re.findall(r"--(\w+)\b(?!-)", text) if n[:3] not in ("xla", "net")
+            } <= flags
+        for file, anchor in re.findall(r"\]\(([^)#]*)#?([^)]*)\)", text):
+            target = page.parent / file if file else page
+            assert target.exists(), f"{page.name} links to {file}"
+            if anchor:
+                headings = re.findall(r"^#+ (.*)", target.read_text("utf-8"), re.M)
+                assert anchor in [h.lower().replace(" ", "-") for h in headings], (
+                    page.name,
+                    anchor,
+                )

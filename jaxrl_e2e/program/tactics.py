@@ -1,6 +1,7 @@
 """Choices that change speed, not results. The CPU's are measured, the others reasoned."""
 
 import math
+import os
 from typing import Any, NamedTuple
 
 from jaxrl_e2e import spaces
@@ -22,9 +23,13 @@ ONE_THREAD = {
     "xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED",
     "xla_disable_hlo_passes": "cpu-parallel-task-assigner",
 }
+# XLA:CPU makes one kernel of a loop that touches fewer bytes than this in each turn, which saves
+# dispatching its dozens of small operations. It can be set only for the whole process.
+SMALL_LOOPS = "--xla_backend_extra_options=xla_cpu_small_while_loop_byte_threshold=131072"
 
 
-def tactics_for(model: Model, weights: int) -> Tactics:
+def tactics_for(model: Model, weights: int, slots: int) -> Tactics:
+    """`slots` counts those of all members that are on the device; 0 for a host env."""
     architecture = model.network.architecture
     inputs = sum(part.size for part in spaces.leaves(architecture.observation_space))
     convolves = architecture.network in ("cnn", "nature", "resnet")
@@ -39,6 +44,10 @@ def tactics_for(model: Model, weights: int) -> Tactics:
         "xla_cpu_collective_call_warn_stuck_seconds": 10**6,
         "xla_cpu_collective_call_terminate_timeout_seconds": 10**6,
     }
-    if convolves:  # YNNPACK's kernels win on dense layers, and Eigen's on convolutions.
+    if "optimization_level" not in os.environ.get("XLA_FLAGS", ""):
+        options["xla_backend_optimization_level"] = 1  # As fast to run, and faster to compile.
+    # YNNPACK's kernels win on dense layers, and Eigen's on convolutions. Nor can a tiny rollout
+    # become one kernel (see SMALL_LOOPS) if it calls YNNPACK.
+    if convolves or 0 < slots * work < 2 * 10**5:
         options["xla_cpu_experimental_ynn_fusion_type"] = ""
     return Tactics(work > 10**5, True, most, min(most, 16), math.ceil(8e6 / work), options)

@@ -186,7 +186,8 @@ class Update:
         seen = trajectory.inputs.observation, trajectory.final.observation
         played, faults = self.pool((played, jnp.stack([_faulty(seen), _faulty(trajectory.reward)])))
         # Discrete actions stay valid under NaN weights, so only the weights themselves can tell.
-        faults = jnp.append(faults, _faulty((learner, work.norms))) > 0
+        changed = work.weights, work.optimizer, ravel_pytree((moments, work.norms))[0]
+        faults = jnp.append(faults, _faulty(changed)) > 0
         cause = jnp.where(faults.any(), faults.argmax() + 1, 0)
         healthy = (member.cause == 0) & (cause == 0)
 

@@ -4,7 +4,7 @@ import collections
 import dataclasses
 import functools
 import json
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -41,6 +41,8 @@ class Source:
     def filled(self, column: str) -> np.ndarray:
         """Where no episode ended in a span, the value before it."""
         x = self.columns.get(column, np.full(self.columns["step"].shape, np.nan))
+        if not column.startswith(("episode_", "eval_", "final_info/")):
+            return x
         latest = np.maximum.accumulate(np.where(np.isnan(x), 0, np.arange(x.shape[1])), 1)
         return np.take_along_axis(x, latest, 1)
 
@@ -138,6 +140,8 @@ def _members_so_far(folder: Path, config: dict[str, Any], count: int) -> list[di
 
 
 def _text(name: str, value: Any) -> str:
+    if value is None:
+        return "none"
     if name == "hidden_sizes":
         return "x".join(map(str, value))
     if isinstance(value, dict):
@@ -154,7 +158,7 @@ def _flags(source: Source) -> list[dict[str, str]]:
     return [common | {n: _text(n, x) for n, x in m["hyper"].items()} for m in source.members]
 
 
-def groups_of(sources: Sequence[Source]) -> list[Group]:
+def groups_of(sources: Sequence[Source], labels: Mapping[Path, str]) -> list[Group]:
     """Runs that differ only in their seeds, or in how they were run, are pooled."""
     found: dict[Any, Group] = {}
     for source in sources:
@@ -170,7 +174,7 @@ def groups_of(sources: Sequence[Source]) -> list[Group]:
     for group in groups:
         group.measure = RETURN if group.env in played else PER_STEP
         label = ", ".join(f"{name}={group.flags[name]}" for name in names if name in group.flags)
-        group.label = label or group.flags["agent"]
+        group.label = labels.get(group.seeds[0].source.folder) or label or group.flags["agent"]
     return groups
 
 

@@ -67,38 +67,37 @@ def _write_npz(own: Export, folder: Path, path: Path) -> str:
 def _write_onnx(own: Export, folder: Path, path: Path) -> str:
     require("onnx", "export")
     runtime = require("onnxruntime", "export")
-    from jaxrl_e2e.results.onnx_graph import Graph
+    from jaxrl_e2e.results.onnx_graph import BATCH, Graph
 
     # Any platform but the CPU has plain convolutions. Few runtimes have bfloat16.
     run = trained.load(folder, own.checkpoint, platform="onnx", precision="float32")
     _note_divergence(run.arrays, own.member)
     agent, model, params = run.one(own.member)
-    (batch,) = jax.export.symbolic_shape("batch")
     space, taken = model.network.architecture.observation_space, model.head.space
     names = _input_names(space)
     shapes = {
-        name: jax.ShapeDtypeStruct((batch, *part.shape), part.stored_dtype)
+        name: jax.ShapeDtypeStruct((BATCH, *part.shape), part.stored_dtype)
         for name, part in zip(jax.tree.leaves(names), spaces.leaves(space), strict=True)
     }
     if run.config["spaces"]["masked"]:
-        shapes[spaces.MASK_KEY] = jax.ShapeDtypeStruct((batch, taken.size), bool)
+        shapes[spaces.MASK_KEY] = jax.ShapeDtypeStruct((BATCH, taken.size), bool)
     if width := model.network.memory_width:
-        shapes[MEMORY] = jax.ShapeDtypeStruct((batch, width), np.float32)
+        shapes[MEMORY] = jax.ShapeDtypeStruct((BATCH, width), np.float32)
     calm = jax.eval_shape(lambda: agent.noise(model.head, jax.random.key(0), 1, Clock.finished()))
 
     def greedy(*arrays: Any) -> Tree:
         given = {name: x[None] for name, x in zip(shapes, arrays, strict=True)}
-        first = jnp.zeros((1, batch), bool) if width else None
+        first = jnp.zeros((1, BATCH), bool) if width else None
         seen = jax.tree.map(given.get, names)
         inputs = Inputs(seen, given.get(spaces.MASK_KEY), first, given.get(MEMORY))
-        noise = jax.tree.map(lambda x: jnp.zeros((1, batch, *x.shape[1:]), x.dtype), calm)
+        noise = jax.tree.map(lambda x: jnp.zeros((1, BATCH, *x.shape[1:]), x.dtype), calm)
         action, _, memory = agent.act(model, params, inputs, noise)
         action = model.head.to_env(action[0])
         if isinstance(taken, spaces.Box) and taken.dtype.kind != "f":
             action = jnp.floor(action + 0.5).astype(jnp.int32)
         return [action] if memory is None else [action, memory[0]]
 
-    function, graph = jax.make_jaxpr(greedy)(*shapes.values()), Graph(batch, next(iter(shapes)))
+    function, graph = jax.make_jaxpr(greedy)(*shapes.values()), Graph(next(iter(shapes)))
     results = zip(graph.call(function, *shapes), function.out_avals, strict=True)
     outputs = dict(zip(("action", f"next_{MEMORY}"), results, strict=False))
     written = graph.model(shapes, outputs)
@@ -109,7 +108,10 @@ def _write_onnx(own: Export, folder: Path, path: Path) -> str:
     )
     listed = [("input", *pair) for pair in shapes.items()]
     listed += [("output", name, x) for name, (_, x) in outputs.items()]
-    rows = [[role, name, x.dtype, f"[{', '.join(map(str, x.shape))}]"] for role, name, x in listed]
+    rows = [
+        [role, name, x.dtype, str(list(x.shape)).replace(str(BATCH), "batch")]
+        for role, name, x in listed
+    ]
     return f"In onnxruntime it acts as the policy does.\n{table(rows)}"
 
 

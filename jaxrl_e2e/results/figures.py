@@ -112,7 +112,7 @@ def scatter(
 
 
 def descent(values: np.ndarray, parents: np.ndarray, most: int, y: str, log: bool) -> Figure:
-    """`values` and `parents` are [members, generations]. A line joins each value to its parent's."""
+    """From [members, generations]. A line joins each value to its parent's."""
     inherited = np.take_along_axis(values[:, :-1], parents[:, 1:], 0)[:most]
     values, generations = values[:most], np.arange(values.shape[1])
     gap, shape = np.full(inherited.shape, np.nan), inherited.shape

@@ -108,9 +108,7 @@ def population(page: Page, source: Source, name: str) -> None:
 
 def time_spent(page: Page, names: Mapping[Source, str]) -> None:
     page.heading("Where the time went")
-    page.text(
-        "On a device, envs, acting and learning are one program. `jaxrl-e2e benchmark` splits it."
-    )
+    page.text("On a device, envs, acting and learning are one program, and are timed together.")
     rows: list[dict[str, Any]] = []
     for source, name in names.items():
         columns = source.columns

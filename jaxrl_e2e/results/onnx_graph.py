@@ -13,6 +13,9 @@ from onnx import helper, numpy_helper
 from jaxrl_e2e.errors import UsageError
 
 OPSET = 18
+# Networks are traced with a batch of this prime, and each multiple of it becomes a dynamic size.
+# One of JAX's symbolic sizes would break any network that calls len().
+BATCH = 1_000_003
 _SAME = {
     **{name: name.title() for name in ("add", "sub", "mul", "div", "neg", "abs", "max", "min")},
     **{name: name.title() for name in ("exp", "log", "sqrt", "tanh", "erf", "sin", "cos", "pow")},
@@ -30,19 +33,18 @@ def _element(dtype: Any) -> int:
 
 
 class Graph:
-    """Values are the names of ONNX tensors. `batch` is JAX's symbol for the inputs' first axis."""
+    """Values are the names of ONNX tensors."""
 
-    def __init__(self, batch: Any, first_input: str):
+    def __init__(self, first_input: str):
         self._nodes: list[Any] = []
         self._constants: list[Any] = []
-        self._batch = batch
         self._rows = self.op("Shape", first_input, end=1)
 
     def model(self, inputs: dict[str, Any], outputs: dict[str, tuple[str, Any]]) -> onnx.ModelProto:
         """`inputs` are shapes by name, and `outputs` pairs of a value and its shape."""
 
         def declared(name: str, x: Any) -> Any:
-            shape = [size if isinstance(size, int) else "batch" for size in x.shape]
+            shape = ["batch" if size == BATCH else size for size in x.shape]
             return helper.make_tensor_value_info(name, _element(x.dtype), shape)
 
         nodes = self._nodes + [
@@ -80,15 +82,14 @@ class Graph:
 
     def sizes(self, sizes: Sequence[Any]) -> str:
         """A vector of sizes, each a number or a multiple of the batch."""
-        if all(isinstance(size, int | np.integer) for size in sizes):
-            return self.constant(sizes, np.int64)
-        parts = [
-            self.sizes([size])
-            if isinstance(size, int | np.integer)
-            else self.op("Mul", self._rows, self.sizes([int(size // self._batch)]))
-            for size in sizes
-        ]
-        return self.op("Concat", *parts, axis=0)
+        whole = np.array(sizes, np.int64)
+        times = np.where(whole % BATCH, 0, whole // BATCH)
+        fixed = self.constant(whole - times * BATCH)
+        return (
+            self.op("Add", fixed, self.op("Mul", self._rows, self.constant(times)))
+            if times.any()
+            else fixed
+        )
 
     def reshape(self, x: str, shape: Sequence[Any]) -> str:
         return self.op("Reshape", x, self.sizes(shape))

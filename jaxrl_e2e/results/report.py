@@ -80,7 +80,13 @@ def _runs_of(folder: Path, config: dict[str, Any], trials: list[dict[str, Any]])
 
 def _page(folders: list[Path], searches: dict[Path, Any], sources: list[Source]) -> Page:
     title = ", ".join(f.name for f in folders) if len(folders) < 4 else f"{len(folders)} runs"
-    page, groups = Page(title), comparison.groups_of(sources)
+    labels = {
+        run: f"{folder.name + ' ' if len(folders) > 1 else ''}trial {run.name}"
+        for folder, (config, _) in searches.items()
+        for run in (folder / study.FOLDER).glob("*")
+        if not config["search"]["grid"]
+    }
+    page, groups = Page(title), comparison.groups_of(sources, labels)
     base = os.path.commonpath([folder.parent for folder in folders])
     names = {source: os.path.relpath(source.folder, base) for source in sources}
     page.text(_METHOD)
@@ -118,7 +124,7 @@ def _cautions(
         if lost := sum(member["status"] != "ok" for member in source.members):
             notes.append(
                 f"In {name}, {lost} of {len(source.members)} members diverged. They played on with "
-                "their last good weights, and count in every figure."
+                "their last good weights, and count in every score."
             )
     for group in groups:
         if len({seed.facts["seed"] for seed in group.seeds}) < len(group.seeds):

@@ -80,7 +80,8 @@ def one_env(page: Page, env: str, groups: Sequence[Group], known: Mapping[str, s
 
 def _curve(page: Page, group: Group, column: str, colour: str, banded: bool = False) -> Curve:
     values = group.curves(column)
-    present = values[np.isfinite(values).any(1)]
+    # A diverged member still has returns, but no more diagnostics.
+    present = values[np.isfinite(values).any(1) if banded else np.isfinite(values[:, -1])]
     values = present if len(present) else values
     band = statistics.iqm_band([values], bounds=banded and group.independent)
     seconds = group.curves("seconds").mean(0)
@@ -201,7 +202,7 @@ def settings(page: Page, groups: Sequence[Group]) -> None:
             "settings", [{"env": g.env} | {n: g.flags.get(n) for n in names} for g in groups]
         )
     same = {name: text for name, text in groups[0].flags.items() if name not in names and text}
-    page.text("The same in all: " + "  ".join(f"--{name}={text}" for name, text in same.items()))
+    page.text("The same in all: " + ", ".join(f"{name}={text}" for name, text in same.items()))
     page.record("common flags", ({"flag": name, "value": text} for name, text in same.items()))
 
 

@@ -49,7 +49,7 @@ def record(
             block, row = divmod(step, episodes.BLOCK)
             yield jax.tree.map(lambda x, row=row: x[row][0], blocks[block][part])
 
-    frames = env.inner.frames(list(each(0))) or _from_observations(env, list(each(1)))
+    frames = env.inner.frames(list(each(0))) or from_observations(env, list(each(1)))
     rate = env.inner.frame_rate or (10 if len(frames[0]) < 32 else 30)  # Grid games are slower.
     frames = [_enlarged(frame) for frame in frames[:length]]
     with directory.output("video", path) as partial:
@@ -58,7 +58,7 @@ def record(
     print(f"{path}: member {member}, {length} frames, return {played.returns[0, 0]:.6g}{ending}\n")
 
 
-def _from_observations(env: Standard, observations: list[Any]) -> list[np.ndarray]:
+def from_observations(env: Standard, observations: list[Any]) -> list[np.ndarray]:
     parts = spaces.leaves(env.observation_space)
     largest = max(range(len(parts)), key=lambda i: image_side(parts[i]))
     if image_side(space := parts[largest]) < 3:
@@ -93,6 +93,7 @@ def _write_gif(frames: list[np.ndarray], rate: float, path: Path) -> None:
 
 
 def _write_mp4(frames: list[np.ndarray], rate: float, path: Path) -> None:
+    os.environ.setdefault("IMAGEIO_FFMPEG_NO_PREVENT_SIGINT", "1")  # Else it forks under JAX.
     writer = require("imageio_ffmpeg", "report").write_frames(
         str(path), frames[0].shape[1::-1], fps=rate, macro_block_size=2, output_params=["-f", "mp4"]
     )

@@ -47,7 +47,8 @@ def single_update(plan: Plan, platform: str) -> Update:
         )
     model = agent.model(env.observation_space, env.action_space, platform)
     shapes = rehearsal.rehearse(env, agent, model, list(plan.floats))
-    return Update(env, agent, model, shapes, tactics_for(model, shapes.weights))
+    slots = 0 if bridge_of(plan) else plan.num_members * agent.num_envs * env.num_agents
+    return Update(env, agent, model, shapes, tactics_for(model, shapes.weights, slots))
 
 
 def program(plan: Plan, devices: Sequence[Any]) -> ShardedProgram:
@@ -56,7 +57,7 @@ def program(plan: Plan, devices: Sequence[Any]) -> ShardedProgram:
     columns = shapes.minibatches.columns.shape[1]
     shares = columns * shapes.sequence / update.tactics.split_samples
     # Two CPU devices pool far more cheaply than many, unless their callbacks contend for Python.
-    pair = devices[0].platform == "cpu" and bridge_of(plan) is None and shares >= 1 / 8
+    pair = devices[0].platform == "cpu" and bridge_of(plan) is None and shares >= 1 / 2
     useful = min(columns, max(int(shares), 2 if pair else 1))
     mesh = meshes.build(devices, plan.num_members, envs, plan.options.mesh, useful)
     tactics, local = (
@@ -124,15 +125,17 @@ def chunk_arguments(plan: Plan, start: int, stop: int, clear: bool) -> tuple[Any
     return np.int32(start), np.int32(stop), np.float32(plan.schedule_updates), np.bool_(clear)
 
 
+def seldom_run(program: ShardedProgram) -> dict[str, Any] | None:
+    """Compiler options for what runs so seldom that on CPU optimising costs more than it saves."""
+    on_cpu = program.mesh.devices.flat[0].platform == "cpu"
+    return {"xla_backend_optimization_level": 0} if on_cpu else None
+
+
 def compile_both(plan: Plan, program: ShardedProgram) -> tuple[Any, Any]:
     """The executables of `init` and `chunk`. The first compiles while the second is traced."""
     lowered = program.init.lower(*abstract(init_arguments(plan, 0)))
     with concurrent.futures.ThreadPoolExecutor(1) as thread:
-        # It runs once, so on CPU optimising it would cost more than it saves.
-        on_cpu = program.mesh.devices.flat[0].platform == "cpu"
-        init = thread.submit(
-            lowered.compile, {"xla_backend_optimization_level": 0} if on_cpu else None
-        )
+        init = thread.submit(lowered.compile, seldom_run(program))
         chunk = trace_chunk(plan, program, lowered.out_info).lower().compile()
     return init.result(), chunk
 

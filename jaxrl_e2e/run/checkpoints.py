@@ -46,7 +46,7 @@ class Checkpoint(NamedTuple):
         ways = {name: how(target) for name, target in targets.items()}
         arguments = ocp.args.PyTreeRestore(item, ways, partial_restore=True)
         with ocp.PyTreeCheckpointer() as reader:
-            return reader.restore(self.path, arguments)
+            return reader.restore(self.path.absolute(), arguments)
 
     def on_host(self, prefixes: tuple[str, ...]) -> dict[str, np.ndarray]:
         return self.read({name: None for name in self.arrays if name.startswith(prefixes)})

@@ -11,6 +11,7 @@ import jax
 import psutil
 
 from jaxrl_e2e.errors import UsageError, install_hint
+from jaxrl_e2e.program.tactics import SMALL_LOOPS
 from jaxrl_e2e.run import cluster
 from jaxrl_e2e.run.options import Placement
 
@@ -61,9 +62,9 @@ def configure(placement: Placement) -> bool:
             jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.2)
     if cluster.backend_started():
         return False
-    chosen = jax.config.values["jax_num_cpu_devices"] > 0 or "device_count" in os.environ.get(
-        "XLA_FLAGS", ""
-    )
+    if "xla_backend_extra_options" not in (flags := os.environ.get("XLA_FLAGS", "")):
+        os.environ["XLA_FLAGS"] = f"{flags} {SMALL_LOOPS}".strip()
+    chosen = jax.config.values["jax_num_cpu_devices"] > 0 or "device_count" in flags
     if count or ids or not chosen:  # XLA gives each CPU device a thread of its own.
         cores = 1 + max(ids) if ids else count or usable_cores()
         jax.config.update("jax_num_cpu_devices", cores)

@@ -13,6 +13,7 @@ from jaxrl_e2e import settings
 from jaxrl_e2e.errors import RunError, UsageError
 from jaxrl_e2e.program.mesh import name_of
 from jaxrl_e2e.program.sharded import ShardedProgram
+from jaxrl_e2e.program.state import State
 from jaxrl_e2e.run import (
     announce,
     build,
@@ -72,6 +73,7 @@ class Start(NamedTuple):
 
     plan: Plan
     program: ShardedProgram
+    state: State  # Only its shapes.
     folder: Path
     checkpoint: Checkpoint | None
     console: Console
@@ -171,7 +173,7 @@ def train(
             interludes = [
                 held.enter_context(contextlib.closing(interlude))
                 for interlude in variant.interludes(
-                    Start(plan, program, folder, checkpoint, console)
+                    Start(plan, program, build.abstract(state), folder, checkpoint, console)
                 )
             ]
             loop = Loop(plan, chunk, state, progress, folder, console, interludes)

@@ -48,10 +48,21 @@ class Generations(Interlude):
             ]
             lineage = directory.read_lines(self._path, "step")
             directory.write_lines(self._path, (row for row in lineage if row["step"] <= step))
-        self._breed = jax.jit(
-            functools.partial(breed, hosted=build.bridge_of(plan) is not None),
-            out_shardings=start.program.shardings,
-            donate_argnums=0,
+        self._sharding = NamedSharding(start.program.mesh, PartitionSpec("member"))
+        given = (
+            self.arrays[_PARENT],
+            self.arrays[_AVERAGED],
+            dict.fromkeys(ranges, np.zeros(count, "f4")),
+        )
+        self._breed = (
+            jax.jit(
+                functools.partial(breed, hosted=build.bridge_of(plan) is not None),
+                in_shardings=(start.program.shardings, *[self._sharding] * 3),
+                out_shardings=start.program.shardings,
+                donate_argnums=0,
+            )
+            .lower(*build.abstract((start.state, *given)))
+            .compile(build.seldom_run(start.program))
         )
 
     @property
@@ -114,9 +125,10 @@ class Generations(Interlude):
             _AVERAGED: descent.averaged,
         }
         hyper = {name: np.asarray(values, np.float32) for name, values in hyper.items()}
-        sharding = NamedSharding(self._start.program.mesh, PartitionSpec("member"))
         given = source.astype(np.int32), descent.averaged, hyper
-        return self._breed(loop.state, *jax.tree.map(lambda x: cluster.put(x, sharding), given))
+        return self._breed(
+            loop.state, *jax.tree.map(lambda x: cluster.put(x, self._sharding), given)
+        )
 
     def _scores(self, loop: Loop) -> tuple[str, np.ndarray]:
         """The measure, and each member's value of it over the later half of this generation."""

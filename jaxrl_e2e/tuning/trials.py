@@ -13,7 +13,7 @@ import numpy as np
 from jaxrl_e2e import usercode
 from jaxrl_e2e.errors import RunError, UsageError
 from jaxrl_e2e.program.sharded import ShardedProgram
-from jaxrl_e2e.run import build, directory, logs, training
+from jaxrl_e2e.run import directory, logs, training
 from jaxrl_e2e.run.logs import Row, rounded
 from jaxrl_e2e.run.loop import Interlude
 from jaxrl_e2e.run.plan import Plan
@@ -86,9 +86,6 @@ class Trials(training.Variant):
             if not summary or any(m["status"] == "ok" for m in summary["members"]):
                 cause = str(error) if isinstance(error, RunError) else usercode.summarize(error)
                 return {"status": CRASHED, "cause": cause}
-        finally:
-            if self.plan and getattr(build.bridge_of(self.plan), "halting", False):
-                self._shelf.popitem()  # Its bridge has failed for good.
         return self._result(summary, folder, measures)
 
     def _result(self, summary: dict[str, Any], folder: Path, measures: list[str]) -> dict[str, Any]:
