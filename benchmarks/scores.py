@@ -1,29 +1,46 @@
-"""Train from the shipped presets, and print each IQM with every seed's score.
+"""Train from the shipped presets, and print the table of scores in docs/benchmarks.md.
 
     python benchmarks/scores.py [NAME ...]
 
-Runs are kept in runs/scores, so an interrupted table goes on where it stopped.
+Seeds count from 0; presets are tuned on seeds from 100. Runs are kept in runs/scores, so an
+interrupted table goes on where it stopped.
 """
 
 import sys
 from pathlib import Path
 
+import numpy as np
+
 import jaxrl_e2e as rl
-from jaxrl_e2e.run.summary import iqm
+from jaxrl_e2e.results.statistics import iqm_band
+from jaxrl_e2e.run.console import count, number
+from jaxrl_e2e.run.summary import measure_of
 
 ORBITS = Path(__file__).absolute().parent.parent / "examples" / "constellation"
 RUNS = {
     "ppo_cartpole": dict(env="CartPole-v1", num_seeds=8),
-    "ppo_cartpole_bfloat16": dict(env="CartPole-v1", num_seeds=8, precision="bfloat16"),
-    "impala_cartpole": dict(env="CartPole-v1", agent="impala", num_seeds=8),
+    "ppo_acrobot": dict(env="Acrobot-v1", num_seeds=8),
+    "ppo_mountaincar": dict(env="MountainCar-v0", num_seeds=8, total_steps="1M"),
     "ppo_pendulum": dict(env="Pendulum-v1", num_seeds=4),
-    "ppo_breakout": dict(env="Breakout-MinAtar", num_seeds=2, total_steps="2M"),
+    **{
+        f"ppo_{game.lower()}": dict(env=f"{game}-MinAtar", num_seeds=2)
+        for game in ("Asterix", "Breakout", "Freeway", "SpaceInvaders")
+    },
+    "ppo_halfcheetah": dict(env="envpool/HalfCheetah-v4", num_seeds=3),
+    "ppo_hopper": dict(env="envpool/Hopper-v4", num_seeds=2),
+    "ppo_pong": dict(preset="ppo_pong", num_seeds=2, log_every=10_240),
+    "impala_cartpole": dict(env="CartPole-v1", agent="impala", num_seeds=8),
+    "impala_pong": dict(preset="impala_pong", log_every=10_240),
+    "sac_pendulum": dict(env="Pendulum-v1", agent="sac", num_seeds=4),
+    "sac_cartpole": dict(env="CartPole-v1", agent="sac", num_seeds=4),
+    "sac_halfcheetah": dict(env="envpool/HalfCheetah-v4", agent="sac", total_steps="200k"),
+    "pqn_cartpole": dict(env="CartPole-v1", agent="pqn", num_seeds=8),
+    "pqn_breakout": dict(env="Breakout-MinAtar", agent="pqn"),
+    "ppo_cartpole_bfloat16": dict(env="CartPole-v1", num_seeds=8, precision="bfloat16"),
+    "ppo_breakout_short": dict(env="Breakout-MinAtar", num_seeds=2, total_steps="2M"),
     "ppo_breakout_bfloat16": dict(
         env="Breakout-MinAtar", num_seeds=2, total_steps="2M", precision="bfloat16"
     ),
-    "ppo_halfcheetah": dict(env="envpool/HalfCheetah-v4", num_seeds=3),
-    "ppo_pong": dict(preset="ppo_pong", num_seeds=2, log_every=10_240),
-    "impala_pong": dict(preset="impala_pong", log_every=10_240),
     "ppo_snake": dict(env="jumanji/Snake-v1", total_steps="200k"),
     "ppo_doorkey": dict(env="navix/Navix-DoorKey-5x5-v0", total_steps="200k"),
     "ppo_spread": dict(env="mpe2.simple_spread_v4:parallel_env", total_steps="100k", gamma=0.9),
@@ -33,22 +50,38 @@ RUNS = {
     "constellation_device": dict(
         env=f"{ORBITS}/on_device.py:Constellation", total_steps="50k", gamma=0.9
     ),
-    "sac_pendulum": dict(env="Pendulum-v1", agent="sac", num_seeds=4),
-    "sac_cartpole": dict(env="CartPole-v1", agent="sac", num_seeds=4),
-    "sac_halfcheetah": dict(env="envpool/HalfCheetah-v4", agent="sac", total_steps="200k"),
-    "pqn_cartpole": dict(env="CartPole-v1", agent="pqn", num_seeds=8),
-    "pqn_breakout": dict(env="Breakout-MinAtar", agent="pqn"),
 }
 
-if unknown := set(sys.argv[1:]) - set(RUNS):
-    sys.exit(f"Unknown names {sorted(unknown)}. Choose from {', '.join(RUNS)}.")
-for name in sys.argv[1:] or RUNS:
-    summary = rl.train(**RUNS[name], run_dir=f"runs/scores/{name}", quiet=True).summary
-    ended = all(member["episode_return"] is not None for member in summary["members"])
-    measure = "episode_return" if ended else "reward_per_step"
-    scores = [member[measure] for member in summary["members"]]
-    print(
-        f"{name}: {measure} {iqm(scores):.4g} ({', '.join(f'{score:.4g}' for score in scores)}) "
-        f"after {summary['steps']:,} steps, in {summary['seconds']:.0f} s",
-        flush=True,
-    )
+
+def last_games(run, games=20):
+    """[member, log point] The mean of the fewest latest rows that hold this many games."""
+    counts, returns = run.metrics["episodes"], np.nan_to_num(run.metrics["episode_return"])
+    means = np.full(counts.shape, np.nan)
+    for member, end in np.ndindex(counts.shape):
+        enough = np.flatnonzero(counts[member, end::-1].cumsum() >= games)
+        if len(enough):
+            rows = member, slice(end - enough[0], end + 1)
+            means[member, end] = np.average(returns[rows], weights=counts[rows])
+    return means
+
+
+def show(name, run):
+    summary = run.summary
+    scores = np.array([member[measure_of(summary["members"])] for member in summary["members"]])
+    middle, low, high = iqm_band([scores[:, None]])[:, 0]
+    interval = f"{number(low)} to {number(high)}" if np.isfinite(low) else ""
+    cells = [f"`{name}`", count(summary["steps"]), number(middle), interval]
+    cells += [", ".join(map(number, scores)), f"{summary['seconds']:.0f} s"]
+    print(f"| {' | '.join(cells)} |", flush=True)
+    if name.endswith("_pong"):
+        for means, steps in zip(last_games(run), run.metrics["step"], strict=True):
+            reached = {f"+{x}": steps[means >= x][:1].tolist() for x in (10, 18)}
+            print(f"  The last 20 games: {means[-1]:.1f}. The first step at each score: {reached}")
+
+
+if __name__ == "__main__":
+    if unknown := set(sys.argv[1:]) - set(RUNS):
+        sys.exit(f"Unknown names {sorted(unknown)}. Choose from {', '.join(RUNS)}.")
+    print("| Name | Steps | IQM | 95% interval | Each seed | Training |\n|---|---|---|---|---|---|")
+    for name in sys.argv[1:] or RUNS:
+        show(name, rl.train(**RUNS[name], run_dir=f"runs/scores/{name}", quiet=True))

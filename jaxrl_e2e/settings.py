@@ -71,6 +71,8 @@ class Setting:
         """The checked value; for a sweep, a tuple of floats."""
         if isinstance(value, str):
             value = value.strip()
+            if re.match(r"(uniform|loguniform|choice)\(", value):
+                raise self._bad(value, "only `jaxrl-e2e search` and `evolve` take a range")
             if self.optional and value.lower() in ("", "none") and self.kind is not str:
                 value = None
         if value is None:

@@ -9,9 +9,10 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from support import TINY, finish, launch, probe, rows, summary, wait_for
+from support import TINY, arguments, finish, launch, lines, probe, rows, summary, wait_for
 
 import jaxrl_e2e as rl
+from jaxrl_e2e.experiments import evolve
 from jaxrl_e2e.run import checkpoints, cluster, hardware
 from jaxrl_e2e.run.options import Placement
 
@@ -26,14 +27,14 @@ def start():
         pytest.skip("needs Linux namespaces to stay on loopback")
     started = []
 
-    def start(*each):
+    def start(*each, command="train"):
         with socket.create_server(("127.0.0.1", 0)) as free:
             place = dict(coordinator=f"127.0.0.1:{free.getsockname()[1]}", num_processes=2)
         one_device = os.environ | {"JAX_NUM_CPU_DEVICES": "1"}
         for number, flags in enumerate(each):
             if flags is not None:
                 started.append(
-                    launch("train", PRIVATE, one_device, **place, process_id=number, **flags)
+                    launch(command, PRIVATE, one_device, **place, process_id=number, **flags)
                 )
         return started[-2:]
 
@@ -46,7 +47,6 @@ def start():
     ("agent", "env", "mesh"),
     [
         ("ppo", "CartPole-v1", "1x2"),
-        ("impala", "CartPole-v1", "2x1"),
         ("ppo", "envpool/CartPole-v1", "2x1"),
         ("impala", "envpool/CartPole-v1", "1x2"),
     ],
@@ -63,6 +63,20 @@ def test_two_processes_match_one_on_the_same_mesh(start, agent, env, mesh):
             *(np.array(list(r.values()), float) for r in (ours, theirs)), 1e-4, 1e-6
         )
     values = [run.policy(1).value(np.full(4, 0.01)) for run in (one, rl.load_run("two"))]
+    assert values[0] == pytest.approx(values[1], abs=1e-4)
+
+
+def test_a_population_breeds_and_is_evaluated_across_two_processes(start):
+    flags = dict(agent="impala", env="CartPole-v1", mesh="2x1", population=2, generations=2, **TINY)
+    flags |= dict(total_steps=512, learning_rate="loguniform(1e-4,1e-1)", eval_every=256)
+    processes = start(*[flags | dict(run_dir="two")] * 2, command="evolve")
+    assert evolve.main(arguments(flags | dict(run_dir="one"))) == 0
+    for status, output in map(finish, processes):
+        assert status == 0, output
+    lineage = lines("two/lineage.jsonl")
+    assert lineage == lines("one/lineage.jsonl") and lineage[2]["parent"] == lineage[3]["parent"]
+    assert [row["eval_return"] for row in rows("two")] == [r["eval_return"] for r in rows("one")]
+    values = [rl.load_policy(run, 1, "best").value(np.full(4, 0.01)) for run in ("one", "two")]
     assert values[0] == pytest.approx(values[1], abs=1e-4)
 
 

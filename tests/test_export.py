@@ -3,6 +3,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import flax.linen as nn
 import jax
 import numpy as np
 import onnxruntime
@@ -70,10 +71,20 @@ def test_onnxruntime_alone_gives_the_policys_actions(case):
         np.testing.assert_allclose(theirs, ours, atol=1e-5)
 
 
-@pytest.mark.parametrize("network", ["nature", "resnet", f"{EXAMPLES}/torso.py:Residual"])
+class Attentive(nn.Module):
+    @nn.compact
+    def __call__(self, x):
+        x = nn.avg_pool(nn.Conv(4, (3, 3), 2)(x.transpose(0, 2, 3, 1)), (4, 4), (4, 4))
+        x = nn.GroupNorm(2)(nn.leaky_relu(x)).reshape(len(x), -1, 4)
+        return nn.softplus(nn.MultiHeadDotProductAttention(2)(x)).mean(1)
+
+
+@pytest.mark.parametrize(
+    "network", ["nature", "resnet", Attentive, f"{EXAMPLES}/torso.py:Residual"]
+)
 def test_every_network_translates(network):
     space, agent = rl.Box(0, 255, (2, 36, 37), "uint8"), rl.PPO(network=network, hidden_sizes=(4,))
-    space = space if "." not in network else rl.Box(0, 255, (3,), "uint8")
+    space = space if "torso" not in str(network) else rl.Box(0, 255, (3,), "uint8")
     model = agent.replace(activation="elu").model(space, rl.Discrete(3), "onnx")
 
     def inputs(x):

@@ -96,9 +96,10 @@ def test_bad_directories_are_named_and_an_earlier_page_survives():
     write_run("empty", np.ones((2, 0)), finished=False)
     write_run("cut", np.ones((2, 3)))
     Path("cut/metrics.jsonl").write_text(Path("cut/metrics.jsonl").read_text()[:400])
-    for folder, message in dict(
-        gone="does not exist", empty="logged nothing", cut="damaged"
-    ).items():
+    write_run("hole", np.ones((2, 3)))
+    Path("hole/metrics.jsonl").write_text("?" + Path("hole/metrics.jsonl").read_text())
+    causes = dict(gone="does not exist", empty="logged nothing", cut="damaged", hole="damaged")
+    for folder, message in causes.items():
         with pytest.raises(rl.UsageError, match=message):
             report.main([folder, "--out=r.html"])
     assert Path("r.html").read_text() == "earlier"

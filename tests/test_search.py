@@ -141,6 +141,11 @@ def test_ranges_read_json_booleans_and_the_later_of_two():
     }
 
 
+def test_train_points_a_range_to_search():
+    with pytest.raises(rl.UsageError, match="only `jaxrl-e2e search` and `evolve`"):
+        rl.train("CartPole-v1", gamma="uniform(0.9,0.99)")
+
+
 def test_written_flags_read_back():
     values = {"env": "a #1/--b c.py:E", "env_kwargs": {"x": "it's # here"}, "normalize_obs": False}
     Path("f").write_text("\n".join(flagfiles.lines_of(values)))

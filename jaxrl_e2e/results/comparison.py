@@ -97,26 +97,28 @@ class Group:
 def read(folder: Path) -> Source:
     config = directory.read_config(folder)
     summary = directory.read_json(folder / directory.SUMMARY) or {}
+    if not summary and (folder / directory.SUMMARY).exists():
+        raise UsageError(
+            f"{folder / directory.SUMMARY} is damaged. Resuming the run writes it again."
+        )
     rows = list(logs.read_rows(folder))
+    if not rows and summary.get("status") != "finished":
+        raise UsageError(f"{folder} has logged nothing yet. Let it train, or resume it.")
     try:
         columns = columns_of(rows)
-        last = int(columns["step"][0, -1])
-        late = Pooled(rows, len(columns["step"]), (RETURN, PER_STEP), late_start(last))
-        members = summary.get("members") or _members_so_far(folder, config, len(columns["step"]))
-        if (
-            len(members) != len(columns["step"])
-            or summary.get("status") == "finished"
-            and last < summary["steps"]
-        ):
-            raise ValueError
-    except (LookupError, TypeError, ValueError) as error:
-        if not rows and not summary.get("steps"):
-            raise UsageError(
-                f"{folder} has logged nothing yet. Let it train, or resume it."
-            ) from error
+        count, last = len(columns["step"]), int(columns["step"][0, -1])
+        late = Pooled(rows, count, (RETURN, PER_STEP), late_start(last))
+        members = summary.get("members") or _members_so_far(folder, config, count)
+        # Only the newest log point, which may be being written, can lack rows.
+        whole = (
+            count == len(members) and sum(r["step"] <= last for r in rows) == columns["step"].size
+        )
+    except (LookupError, TypeError, ValueError):
+        whole = False
+    if not whole or (summary.get("status") == "finished" and last < summary["steps"]):
         raise UsageError(
             f"{folder / directory.METRICS} is damaged: rows are missing. Restore it from a copy."
-        ) from error
+        )
     return Source(folder, config, summary, columns, late, members)
 
 
@@ -146,7 +148,7 @@ def _text(name: str, value: Any) -> str:
         return "x".join(map(str, value))
     if isinstance(value, dict):
         return json.dumps(value, sort_keys=True, ensure_ascii=False)
-    return f"{value:.6g}" if isinstance(value, float) else flagfiles.text_of(value)
+    return f"{value:.9g}" if isinstance(value, float) else flagfiles.text_of(value)
 
 
 def _flags(source: Source) -> list[dict[str, str]]:

@@ -39,7 +39,7 @@ class Evaluation:
         None, "A JSON file for the results. Default: evaluation.json in the run."
     )
     video: str | None = _own(None, "A .gif or .mp4 of one episode of the member, or of member 0.")
-    video_steps: int = _own(2000, "Where the video ends at the latest.", low=1, high=100_000)
+    video_steps: int = _own(2000, "Where the video ends at the latest.", low=1, high=30_000)
 
 
 def evaluate(options: Options, own: Evaluation) -> dict[str, Any]:

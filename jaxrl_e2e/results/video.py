@@ -51,9 +51,10 @@ def record(
 
     frames = env.inner.frames(list(each(0))) or from_observations(env, list(each(1)))
     rate = env.inner.frame_rate or (10 if len(frames[0]) < 32 else 30)  # Grid games are slower.
-    frames = [_enlarged(frame) for frame in frames[:length]]
     with directory.output("video", path) as partial:
-        (_write_mp4 if path.suffix.lower() == ".mp4" else _write_gif)(frames, rate, partial)
+        (_write_mp4 if path.suffix.lower() == ".mp4" else _write_gif)(
+            frames[:length], rate, partial
+        )
     ending = f", cut at {steps:,} steps" * bool(played.cut[0, 0])
     print(f"{path}: member {member}, {length} frames, return {played.returns[0, 0]:.6g}{ending}\n")
 
@@ -87,17 +88,21 @@ def _enlarged(frame: np.ndarray) -> np.ndarray:
 
 
 def _write_gif(frames: list[np.ndarray], rate: float, path: Path) -> None:
-    first, *rest = map(require("PIL.Image", "report").fromarray, frames)
+    pictures = map(require("PIL.Image", "report").fromarray, map(_enlarged, frames))
     delay = max(math.ceil(100 / rate), 2) * 10  # Browsers slow down anything under 20 ms.
-    first.save(path, "GIF", save_all=True, append_images=rest, duration=delay, loop=0)
+    next(pictures).save(path, "GIF", save_all=True, append_images=pictures, duration=delay, loop=0)
 
 
 def _write_mp4(frames: list[np.ndarray], rate: float, path: Path) -> None:
     os.environ.setdefault("IMAGEIO_FFMPEG_NO_PREVENT_SIGINT", "1")  # Else it forks under JAX.
     writer = require("imageio_ffmpeg", "report").write_frames(
-        str(path), frames[0].shape[1::-1], fps=rate, macro_block_size=2, output_params=["-f", "mp4"]
+        str(path),
+        _enlarged(frames[0]).shape[1::-1],
+        fps=rate,
+        macro_block_size=2,
+        output_params=["-f", "mp4"],
     )
     writer.send(None)
     for frame in frames:
-        writer.send(frame)
+        writer.send(_enlarged(frame))
     writer.close()
