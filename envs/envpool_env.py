@@ -2,6 +2,9 @@
 
 import dataclasses
 import functools
+import subprocess
+import sys
+import tempfile
 import warnings
 from collections.abc import Mapping
 from typing import Any
@@ -34,6 +37,8 @@ def make(name: str, kwargs: Mapping[str, Any], info_keys: tuple[str, ...]) -> Ho
     known = [key for key in envpool.make_spec(name).config._fields if key not in _OURS]
     for key in kwargs.keys() - {*known, "render_mode"}:
         raise unknown("env argument", key, known)
+    if "render_mode" in kwargs and family(name) == "mujoco":
+        _check_opengl(name)
     kwargs = {"reward_clip": True, **kwargs} if atari else dict(kwargs)
     warnings.filterwarnings("ignore", ".*Box (low|high)'s precision lowered")  # In its own spaces.
     spec = envpool.make_spec(name, **kwargs)
@@ -51,6 +56,18 @@ def make(name: str, kwargs: Mapping[str, Any], info_keys: tuple[str, ...]) -> Ho
         bridge = AtariBridge(layout, name, kwargs, spec.config.stack_num, spec.config.frame_skip)
     bridge.time_limit = spec.config.max_episode_steps
     return bridge
+
+
+def _check_opengl(name: str) -> None:
+    """Without it MuJoCo ends the whole process, so another process tries first."""
+    code = f"import envpool; e = envpool.make({name!r}, 'gymnasium', render_mode='rgb_array')"
+    with tempfile.TemporaryDirectory() as folder:  # For the log that MuJoCo leaves.
+        command = [sys.executable, "-c", f"{code}; e.reset(); e.render()"]
+        if subprocess.run(command, cwd=folder, capture_output=True).returncode:
+            raise UsageError(
+                "MuJoCo cannot draw here. It needs OpenGL: on a machine without a screen, install "
+                "EGL (on Debian, libegl1 and libgl1)."
+            )
 
 
 class EnvPoolPool:

@@ -66,7 +66,9 @@ class RandomPlayer:
 
 
 def check(env: Standard, envs: int, steps: int, seed: int) -> Findings:
-    player, faults, warnings = RandomPlayer(env, envs), {}, {}  # type: ignore[var-annotated]
+    player = RandomPlayer(env, envs)
+    faults: dict[str, str] = {}
+    warnings: dict[str, str] = {}
     running, returns, score, played = np.zeros(envs), [], 0.0, 0
     times: list[float] = []
     for seconds, _, seen in player.play(seed, steps):

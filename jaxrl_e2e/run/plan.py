@@ -23,6 +23,7 @@ _EITHER = {"rollout_length": "batch_size", "num_minibatches": "minibatch_size"}
 _EITHER |= {second: first for first, second in _EITHER.items()}
 FACTS = {"format", "versions", "hardware", "spaces", "sources", "base_agent", "own_network"}
 FACTS |= {"command", "evolution"}
+_PACKAGES = ("jax", "jaxlib", "flax", "optax", "distrax", "gymnax", "orbax-checkpoint", "numpy")
 MOST_MEMBERS = 2**20
 
 
@@ -84,18 +85,8 @@ class Plan:
     def facts(self) -> dict[str, Any]:
         """What a run's config holds beside its flags."""
         cls, base = type(self.agent), catalog.AGENTS[self.agent.name]
-        packages = (
-            "jax",
-            "jaxlib",
-            "flax",
-            "optax",
-            "distrax",
-            "gymnax",
-            "orbax-checkpoint",
-            "numpy",
-        )
         source = self.flags["env"].partition("/")[0]
-        packages += (source,) if source in ("envpool", "gymnasium", "jumanji", "navix") else ()  # type: ignore[assignment]
+        packages = [*_PACKAGES, *{source} & {"envpool", "gymnasium", "jumanji", "navix"}]
         return {
             "format": directory.FORMAT,
             "versions": {"jaxrl-e2e": jaxrl_e2e.__version__}

@@ -1,9 +1,8 @@
 """A whole run, from what the user gave to its summary. Starting is resuming from nothing."""
 
 import contextlib
-import functools
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -12,8 +11,6 @@ import jax
 from jaxrl_e2e import settings
 from jaxrl_e2e.errors import RunError, UsageError
 from jaxrl_e2e.program.mesh import name_of
-from jaxrl_e2e.program.sharded import ShardedProgram
-from jaxrl_e2e.program.state import State
 from jaxrl_e2e.run import (
     announce,
     build,
@@ -26,13 +23,12 @@ from jaxrl_e2e.run import (
     weights,
 )
 from jaxrl_e2e.run.checkpoints import Checkpoint
-from jaxrl_e2e.run.console import Console, closing_table, count, warn
-from jaxrl_e2e.run.evaluator import Evaluator
-from jaxrl_e2e.run.loop import Callback, Interlude, Loop, Progress
+from jaxrl_e2e.run.console import Console, count, warn
+from jaxrl_e2e.run.loop import Callback, Loop, Progress
 from jaxrl_e2e.run.options import OPERATING, Options
 from jaxrl_e2e.run.plan import Plan, resolve
 from jaxrl_e2e.run.stopping import Stopper
-from jaxrl_e2e.run.wandb_log import WandbLog
+from jaxrl_e2e.run.variant import Start, Variant
 
 # Completes the given values once the stored run, and so the agent's class, can be known.
 Completer = Callable[[dict[str, Any] | None], Mapping[str, Any]]
@@ -42,41 +38,6 @@ class Outcome(NamedTuple):
     run_dir: Path | None  # None after a dry run.
     summary: dict[str, Any]
     signal: str | None
-
-
-class Variant:
-    """Plain training, and the places where a search's trial or a population departs from it."""
-
-    command = "train"
-
-    def adapt(self, plan: Plan) -> Plan:
-        return plan
-
-    def program(self, plan: Plan, devices: list[Any]) -> ShardedProgram:
-        return build.program(plan, devices)
-
-    def compile(self, plan: Plan, program: ShardedProgram) -> tuple[Any, Any]:
-        return build.compile_both(plan, program)
-
-    def interludes(self, start: "Start") -> Iterator[Interlude]:
-        if start.plan.options.eval_every:
-            yield Evaluator(start.plan, start.program.update.model, start.checkpoint)
-        if start.plan.options.wandb:
-            yield WandbLog(start.plan, start.folder)
-
-    def closing_table(self, members: list[dict[str, Any]]) -> str:
-        return closing_table(members)
-
-
-class Start(NamedTuple):
-    """A run that is about to train."""
-
-    plan: Plan
-    program: ShardedProgram
-    state: State  # Only its shapes.
-    folder: Path
-    checkpoint: Checkpoint | None
-    console: Console
 
 
 def train(
@@ -102,38 +63,22 @@ def train(
 
         cluster.require_same({"whether --run_dir is given": folder is not None})
         stored = cluster.by_leader(look) if folder else None
-        plans: list[Plan] = []
-        cluster.together(
-            lambda: plans.append(
-                variant.adapt(resolve({**given, **(complete(stored) if complete else {})}, stored))
+        plan = _agreed(
+            lambda: variant.adapt(
+                resolve({**given, **(complete(stored) if complete else {})}, stored)
             )
         )
-        plan = plans[0]
         held.callback(plan.env.close)
-        shared = {
-            f"--{name}": value
-            for name, value in plan.flags.items()
-            if name not in OPERATING - _SHARED
-        }
-        cluster.require_same(shared | plan.facts["versions"] | plan.facts["sources"])
         if options.dry_run:
             return Outcome(None, dry_run.report(plan, devices, console), None)
 
         checkpoint = _checkpoint(folder) if folder and stored else None
         done = checkpoint.progress["update"] if checkpoint else 0
-        if folder and done >= plan.updates:
-            result = cluster.by_leader(
-                functools.partial(directory.read_json, folder / directory.SUMMARY)
-            )
-            if result and (result.get("status"), result.get("steps")) == (
-                "finished",
-                done * plan.batch_size,
-            ):
-                console.say(
-                    f"The run in {folder} has already finished. To go on, raise --total_steps."
-                )
-                console.say(variant.closing_table(result["members"]))
-                return Outcome(folder, result, None)
+        ended = folder and done >= plan.updates and _if_finished(folder, done * plan.batch_size)
+        if ended:
+            console.say(f"The run in {folder} has already finished. To go on, raise --total_steps.")
+            console.say(variant.closing_table(ended["members"]))
+            return Outcome(folder, ended, None)
 
         program = variant.program(plan, devices)
         start = None
@@ -185,6 +130,22 @@ def train(
 
 # A resume may change these, but processes must agree on them.
 _SHARED = {"mesh", "log_every", "run_dir", "eval_every", "wandb"}
+
+
+def _agreed(make: Callable[[], Plan]) -> Plan:
+    """The plan, once every process has made the same one."""
+    plans: list[Plan] = []
+    cluster.together(lambda: plans.append(make()))
+    flags, facts = plans[0].flags, plans[0].facts
+    shared = {f"--{name}": x for name, x in flags.items() if name not in OPERATING - _SHARED}
+    cluster.require_same(shared | facts["versions"] | facts["sources"])
+    return plans[0]
+
+
+def _if_finished(folder: Path, steps: int) -> dict[str, Any] | None:
+    """The summary, unless the run was cut off between its last save and writing that."""
+    result = cluster.by_leader(lambda: directory.read_json(folder / directory.SUMMARY)) or {}
+    return result if (result.get("status"), result.get("steps")) == ("finished", steps) else None
 
 
 def _checkpoint(folder: Path) -> Checkpoint | None:

@@ -45,7 +45,8 @@ def of_run(
 ) -> Weights:
     """Every member's weights, normalisers and floats, with its `step` and whether it `diverged`."""
     while True:
-        present, notes = checkpoints.steps_in(run_dir), []  # type: ignore[var-annotated]
+        present = checkpoints.steps_in(run_dir)
+        notes: list[str] = []
         try:
             checkpoint = _open(run_dir, which, notes.append)
             prefixes = (f"{BEST}.",) if which == BEST else (PARAMS, MOMENTS, "hyper.")

@@ -17,7 +17,7 @@ from jaxrl_e2e.run.console import number
 from jaxrl_e2e.run.logs import Row
 from jaxrl_e2e.run.loop import Interlude, Loop
 from jaxrl_e2e.run.summary import PER_STEP, RETURN, Pooled
-from jaxrl_e2e.run.training import Start
+from jaxrl_e2e.run.variant import Start
 from jaxrl_e2e.tuning import selection
 from jaxrl_e2e.tuning.ranges import Range
 

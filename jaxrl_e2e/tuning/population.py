@@ -10,12 +10,13 @@ import numpy as np
 from jaxrl_e2e import settings
 from jaxrl_e2e.agents import catalog
 from jaxrl_e2e.errors import UsageError
-from jaxrl_e2e.run import resuming, training
+from jaxrl_e2e.run import resuming
 from jaxrl_e2e.run.console import number, table
 from jaxrl_e2e.run.loop import Interlude
 from jaxrl_e2e.run.options import Options
 from jaxrl_e2e.run.plan import Plan, find_agent
 from jaxrl_e2e.run.summary import measure_of
+from jaxrl_e2e.run.variant import Start, Variant
 from jaxrl_e2e.settings import setting
 from jaxrl_e2e.tuning import ranges, selection
 from jaxrl_e2e.tuning.generations import Generations
@@ -34,7 +35,7 @@ class Evolution:
     )
 
 
-class Population(training.Variant):
+class Population(Variant):
     """`own` holds the given flags of `Evolution`, and `texts` the ranges."""
 
     command = "evolve"
@@ -93,7 +94,7 @@ class Population(training.Variant):
             drawn=selection.first_values(self._ranges, evolution.population, random),
         )
 
-    def interludes(self, start: training.Start) -> Iterator[Interlude]:
+    def interludes(self, start: Start) -> Iterator[Interlude]:
         yield Generations(start, self._ranges)
         yield from super().interludes(start)
 

@@ -137,9 +137,11 @@ def _as_json(fixed: dict[str, Any], known: Mapping[str, settings.Setting]) -> di
     for name, value in fixed.items():
         if known[name].sweepable and isinstance(value, tuple):
             raise UsageError(f"A trial takes no sweep. Write --{name}='choice(...)'.")
-    code = {n: usercode.absolute(fixed[n]) for n in fixed.keys() & {"env", "agent", "network"}}
+    code: dict[str, Any] = {
+        n: usercode.absolute(fixed[n]) for n in fixed.keys() & {"env", "agent", "network"}
+    }
     if "init_from" in fixed:
-        code["init_from"] = [Path(p).expanduser().absolute() for p in fixed["init_from"]]  # type: ignore[assignment]
+        code["init_from"] = [Path(p).expanduser().absolute() for p in fixed["init_from"]]
     return directory.plain(fixed | code)
 
 

@@ -18,6 +18,7 @@ from jaxrl_e2e.run.logs import Row, rounded
 from jaxrl_e2e.run.loop import Interlude
 from jaxrl_e2e.run.plan import Plan
 from jaxrl_e2e.run.summary import Pooled, iqm, late_start
+from jaxrl_e2e.run.variant import Start, Variant
 from jaxrl_e2e.tuning.study import CRASHED, DIVERGED, FINISHED, INVALID, PRUNED, Curves
 
 SHELF = 16  # Compiled programs that a worker keeps.
@@ -31,7 +32,7 @@ class _Built:
     executables: tuple[Any, Any] | None = None
 
 
-class Trials(training.Variant):
+class Trials(Variant):
     """Runs trials in turn. Those of one shape share a compilation."""
 
     def __init__(self) -> None:
@@ -58,7 +59,7 @@ class Trials(training.Variant):
         self._built.executables = self._built.executables or super().compile(plan, program)
         return self._built.executables
 
-    def interludes(self, start: training.Start) -> Iterator[Interlude]:
+    def interludes(self, start: Start) -> Iterator[Interlude]:
         step = int(start.checkpoint.path.name) if start.checkpoint else 0
         self._rows = [row for row in logs.read_rows(start.folder) if row["step"] <= step]
         return super().interludes(start)
