@@ -20,7 +20,7 @@ from peers import HERE, python_for
 
 EXAMPLE = HERE.parent / "examples" / "constellation" / "search.flags"
 CARTPOLE = ["--env=gymnasium/CartPole-v1", "--preset=none", "--num_envs=8", "--fresh_seeds=0"]
-CARTPOLE += ["--sampler=random", "--pruner=none"]
+CARTPOLE += ["--sampler=random", "--pruner=none", "--noshared_torso"]
 # Ray looks for a cloud to report to, so it gets a network with only loopback.
 OFFLINE = ["unshare", "--map-root-user", "--net", "sh", "-c", 'ip link set lo up; exec "$0" "$@"']
 

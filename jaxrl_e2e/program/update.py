@@ -196,14 +196,16 @@ class Update:
         metrics = learning.choose(healthy, metrics, jax.tree.map(jnp.zeros_like, metrics))
         rate = agent.learning_rate * learning.schedule(agent, clock)
         metrics |= played | {"learning_rate": (rate, jnp.float32(1))}
+        table = jnp.stack([x for name in self.shapes.metrics for x in metrics[name]])
         return member._replace(
             learner=learning.choose(healthy, learner, member.learner),
             cause=jnp.where(member.cause == 0, cause, member.cause),
             diverged_at=jnp.where(member.cause == 0, clock.update + 1, member.diverged_at),
-            sums=member.sums.add(jnp.array([metrics[name] for name in self.shapes.metrics])),
+            sums=member.sums.add(table.reshape(-1, 2)),
         )
 
 
 def _faulty(tree: Tree) -> Array:
     floats = [x for x in jax.tree.leaves(tree) if jnp.issubdtype(x.dtype, jnp.floating)]
-    return jnp.float32(sum(~jnp.isfinite(x).all() for x in floats))
+    # Zero times infinity is NaN. A sum is one kernel, where `isfinite(x).all()` is four.
+    return jnp.float32(jnp.isnan(sum((x * 0).sum() for x in floats)))

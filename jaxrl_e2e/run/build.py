@@ -127,8 +127,10 @@ def chunk_arguments(plan: Plan, start: int, stop: int, clear: bool) -> tuple[Any
 
 def seldom_run(program: ShardedProgram) -> dict[str, Any] | None:
     """Compiler options for what runs so seldom that on CPU optimising costs more than it saves."""
-    on_cpu = program.mesh.devices.flat[0].platform == "cpu"
-    return {"xla_backend_optimization_level": 0} if on_cpu else None
+    if program.mesh.devices.flat[0].platform != "cpu":
+        return None
+    plain = {"xla_cpu_use_fusion_emitters": False} if jax.__version_info__ < (0, 11) else {}
+    return {"xla_backend_optimization_level": 0, **plain}
 
 
 def compile_both(plan: Plan, program: ShardedProgram) -> tuple[Any, Any]:

@@ -44,7 +44,7 @@ class Search:
     sampler: str = _own("tpe", "tpe learns from earlier trials.", choices=("tpe", "random"))
     pruner: str = _own(
         "median",
-        "median stops a trial that falls behind most; halving lets only the best third go on.",
+        "median stops a trial that falls behind most; halving lets only the best quarter go on.",
         choices=("median", "halving", "none"),
     )
     fresh_seeds: int | None = _own(

@@ -48,7 +48,7 @@ class Study:
         search = space.search
         pruners = {
             "median": optuna.pruners.MedianPruner(n_startup_trials=4, n_warmup_steps=3),
-            "halving": optuna.pruners.SuccessiveHalvingPruner(min_resource=1, reduction_factor=3),
+            "halving": optuna.pruners.SuccessiveHalvingPruner(min_resource=1, reduction_factor=4),
         }
         with self._reaching():
             self._study = optuna.create_study(
