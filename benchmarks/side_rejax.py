@@ -34,9 +34,11 @@ def compiled():
             buffer_size=FLAGS["replay_size"],
             fill_buffer=0,
             num_epochs=FLAGS["num_envs"],
-            agent_kwargs={"activation": "relu", **sizes},
+            agent_kwargs={"activation": "relu"},
+            **sizes,  # Its SAC silently ignores them in agent_kwargs.
             **common,
         )
+    assert list(algorithm.critic.hidden_layer_sizes) == FLAGS["hidden_sizes"]
     train, keys = algorithm.replace(eval_callback=lambda *_: ()).train, jax.random.PRNGKey(0)
     if SEEDS > 1:
         train, keys = jax.vmap(train), jax.random.split(keys, SEEDS)

@@ -14,6 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.experimental import io_callback
+from jax.experimental.buffer_callback import buffer_callback
 
 from jaxrl_e2e import spaces
 from jaxrl_e2e.envs import buffers as column
@@ -60,6 +61,8 @@ class HostBridge(HostedEnv):
         self.devices, self.workers = 1, 1  # In this process, and for each of those.
         self.timeout, self.rollout_length = math.inf, 1
         self.overlapping = True  # Whether the program works between `send` and `recv`.
+        # On CPU a callback can use XLA's own buffers, in a twentieth of `io_callback`'s time.
+        self.in_place = False
         self._sent_dtype = (
             np.int32 if isinstance(self.action_space, spaces.Discrete) else np.float32
         )
@@ -76,7 +79,7 @@ class HostBridge(HostedEnv):
     def reset(self, keys: Array, index: Array | None = None) -> tuple[Hosted, TimeStep]:
         index = jnp.arange(len(keys)) if index is None else index
         seeds = jax.vmap(jax.random.bits)(keys) >> 1
-        index = io_callback(self._reset, _shape_of(index), index, seeds.astype(jnp.int32))
+        (index,) = self._call(self._reset, [index], index, seeds.astype(jnp.int32))
         return HostBridge.recv(self, Hosted(index, jnp.zeros(len(keys), bool)))
 
     def send(self, state: Hosted, action: Array, keys: Array) -> Hosted:
@@ -90,7 +93,7 @@ class HostBridge(HostedEnv):
         pieces = jnp.array_split(words, math.ceil(words.size * 4 / _LARGEST_ARGUMENT))
         if not self.overlapping:  # Nothing happens before `recv`, so one callback does for both.
             return state._replace(unsent=pieces)
-        number = io_callback(lambda *x: self._send(*x)[None], _shape_of(words[:1]), *pieces)
+        (number,) = self._call(lambda *x: [self._send(*x)[None]], [words[:1]], *pieces)
         return state._replace(pool=jnp.broadcast_to(number, state.pool.shape))
 
     def recv(self, state: Hosted) -> tuple[Hosted, TimeStep]:
@@ -100,9 +103,8 @@ class HostBridge(HostedEnv):
         def receive(*arguments: Any) -> list[np.ndarray]:
             return self._recv(envs, np.asarray(arguments[0])[0] if sent else self._send(*arguments))
 
-        # On TPU, all results of a callback must have the same rank.
-        shapes = [jax.ShapeDtypeStruct((x.size,), x.dtype) for x in (np.zeros(2, np.int32), *like)]
-        status, *flat = io_callback(receive, shapes, *(state.unsent or [state.pool]))
+        results = [np.zeros(2, np.int32), *like]
+        status, *flat = self._call(receive, results, *(state.unsent or [state.pool]))
         index, halted = (jnp.full(envs, x) for x in status)
         observation, signals, mask = jax.tree.unflatten(
             nest, [x.reshape(model.shape) for x, model in zip(flat, like, strict=True)]
@@ -123,9 +125,21 @@ class HostBridge(HostedEnv):
     def after(self, state: Hosted, value: Array) -> Hosted:
         return state._replace(pool=state.pool | jnp.isnan(value) * _SPARE_BIT)
 
+    def _call(self, function: Callable[..., Any], like: list[Any], *arguments: Array) -> Any:
+        """Run `function` on the host. Its results are vectors: on TPU all must have one rank."""
+        shapes = [jax.ShapeDtypeStruct((x.size,), x.dtype) for x in like]
+        if not self.in_place:
+            return io_callback(function, shapes, *arguments)
+
+        def fill(_: Any, results: list[Any], *given: Any) -> None:
+            for result, value in zip(results, function(*given), strict=True):
+                np.asarray(result)[...] = value
+
+        return buffer_callback(fill, shapes, has_side_effect=True)(*arguments)
+
     # ---- On the host
 
-    def _reset(self, index: Any, seeds: Any) -> np.ndarray:
+    def _reset(self, index: Any, seeds: Any) -> list[np.ndarray]:
         numbers, seeds = np.asarray(index).tolist(), np.asarray(seeds).tolist()
         try:
             with self._opening:
@@ -137,11 +151,11 @@ class HostBridge(HostedEnv):
                 self._lanes[numbers[0]] = _Lane(pool, time.perf_counter())
         except BaseException as error:
             self._fail(error)
-        return np.full(len(numbers), numbers[0], np.int32)
+        return [np.full(len(numbers), numbers[0], np.int32)]
 
     def _send(self, *pieces: Any) -> np.ndarray:
         """Returns the pool's number. This and `_recv` run at every step, so they are kept short."""
-        words = np.asarray(pieces[0]) if len(pieces) == 1 else np.concatenate(pieces)
+        words = np.concatenate([np.asarray(piece) for piece in pieces])
         if not self.halting:
             try:
                 lane = self._lanes[int(words[0]) & ~_SPARE_BIT]
@@ -218,7 +232,3 @@ class HostBridge(HostedEnv):
 
 def _shown(buffers: Buffers) -> Tree:
     return buffers.observation, buffers.signals, buffers.mask
-
-
-def _shape_of(x: Any) -> jax.ShapeDtypeStruct:
-    return jax.ShapeDtypeStruct(x.shape, x.dtype)

@@ -102,9 +102,11 @@ def test_trains_on_pong_with_the_nature_cnn(agent):
     assert run.policy().act(np.zeros((4, 84, 84), np.uint8)) in range(6)
 
 
-def test_neither_workers_nor_a_slow_env_change_the_result():
+def test_neither_workers_nor_a_slow_env_nor_the_kind_of_callback_change_the_result(monkeypatch):
     flags = dict(num_seeds=2, total_steps=128, policy_lag=1, **TINY)
     rl.train(lambda env_index: Walk(env_index=env_index), env_workers=0, run_dir="here", **flags)
+    as_on_accelerators = property(lambda _: False, lambda *_: None)
+    monkeypatch.setattr(HostBridge, "in_place", as_on_accelerators, raising=False)
     slow = dict(pause=0.004, notes=str(Path("notes").absolute()))
     rl.train(
         lambda env_index: Walk(env_index=env_index, **slow), env_workers=4, run_dir="away", **flags

@@ -79,6 +79,7 @@ def staff(env: Standard, options: Options, devices: int = 1, agent: Agent | None
         workers = hardware.usable_cores() if options.env_workers is None else options.env_workers
         bridge.workers, bridge.devices = workers and max(workers // devices, 1), devices
         bridge.timeout = options.env_timeout
+        bridge.in_place = jax.default_backend() == "cpu" and not options.target
         bridge.rollout_length = agent and agent.rollout_length or 1
         bridge.overlapping = agent is not None and agent.policy_lag > 0
         if isinstance(bridge, PythonBridge) and bridge.workers:
