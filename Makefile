@@ -9,7 +9,7 @@ train: $(VENV)/.installed
 	$(BIN)/jaxrl-e2e train --env=CartPole-v1 --num_seeds=8
 
 test: lint
-	$(BIN)/pytest -q -n 2
+	$(BIN)/pytest -q -n 2 --dist worksteal
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .

@@ -151,7 +151,7 @@ class Study:
             for tenth, score in enumerate(curve, 1):
                 if score is not None and tenth not in known:
                     trial.handle.report(score, tenth)
-                    stop = bool(trial.handle.should_prune())
+                    stop |= bool(trial.handle.should_prune())
             return stop
 
     def finish(self, trial: Trial, result: Mapping[str, Any]) -> None:
