@@ -1,6 +1,7 @@
 """The median member of an evolved population, against the same population left alone."""
 
 import statistics
+import sys
 import tempfile
 
 import jaxrl_e2e as rl
@@ -14,7 +15,8 @@ for name, flag in WAYS.items():
     medians = []
     for repeat in range(5):
         with tempfile.TemporaryDirectory() as folder:
-            evolve.main([*FLAGS, flag, f"--seed={8 * repeat}", f"--run_dir={folder}"])
+            if status := evolve.main([*FLAGS, flag, f"--seed={8 * repeat}", f"--run_dir={folder}"]):
+                sys.exit(status)
             members = rl.load_run(folder).summary["members"]
         medians.append(statistics.median(member["episode_return"] for member in members))
     print(f"{name}: {', '.join(f'{median:.0f}' for median in medians)}", flush=True)
