@@ -119,7 +119,7 @@ class Trials(Variant):
         for tenth in range(1, tenths + 1):
             end = next(row["step"] for row in self._rows if self._tenths(row["step"]) >= tenth)
             rows = (row for row in self._rows if row["step"] <= end)
-            since = end - self.plan.options.total_steps // 10 - 1
+            since = end - self.plan.options.total_steps // 10
             pooled = Pooled(rows, self.plan.num_members, measures, since)
             for name in measures:
                 curves[name].append(_score(pooled, name))
