@@ -168,11 +168,11 @@ def test_learning_happens_between_send_and_recv(flags, order, small_units, monke
     def note(letter, method):
         return lambda *args: events.append(letter) or method(*args)
 
-    def watched(self, work, index):
+    def watched(self, work, params, index):
         seen = jax.experimental.io_callback(
             note("L", np.asarray), jax.ShapeDtypeStruct(index.shape, index.dtype), index
         )
-        return gradient(self, work, seen)
+        return gradient(self, work, params, seen)
 
     monkeypatch.setattr(learner.Lesson, "gradient", watched)
     monkeypatch.setattr(HostBridge, "_send", note("s", HostBridge._send))

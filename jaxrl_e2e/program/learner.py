@@ -89,9 +89,12 @@ class Lesson:
     def nothing(self, work: Work) -> Partial:
         return jax.tree.map(jnp.zeros_like, Partial(self.learner.params, work.sums))
 
-    def gradient(self, work: Work, index: Array) -> Partial:
+    def params(self, work: Work) -> Tree:
+        """A copy of every weight, so it is made once for all slices of a step."""
+        return self._unravel(work.weights)
+
+    def gradient(self, work: Work, params: Tree, index: Array) -> Partial:
         """Sums over these columns of the data."""
-        params = self._unravel(work.weights)
         model = dataclasses.replace(self.model, target=work.target)
 
         def total(params: Tree, batch: Any) -> tuple[Array, Array]:
@@ -128,9 +131,11 @@ class Lesson:
 
     def steps(self, work: Work, index: Array) -> Work:
         """One gradient step for each row of `index`."""
-        return lax.scan(
-            lambda work, i: (self.apply(work, self.gradient(work, i)), None), work, index
-        )[0]
+
+        def step(work: Work, index: Array) -> tuple[Work, None]:
+            return self.apply(work, self.gradient(work, self.params(work), index)), None
+
+        return lax.scan(step, work, index)[0]
 
     def _rates(self) -> Any:
         rates, default = self.agent.learning_rates(), self.agent.learning_rate

@@ -5,6 +5,7 @@ unit is made to need the result of `send`, and `recv` to need the result of the 
 threads or queues, and the weights equal the unsliced ones to rounding.
 """
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -48,10 +49,11 @@ def overlap(
     def sliced_step(state: Tree, xs: Tree) -> Tree:
         """One gradient step, spread over several env steps."""
         carry, work = state
+        gradient = functools.partial(teach, Lesson.gradient, work, teach(Lesson.params, work))
 
         def one_slice(inner: Tree, xs: Tree) -> Tree:
             carry, total = inner
-            return step(carry, xs, lambda i: learner.add(total, teach(Lesson.gradient, work, i)))
+            return step(carry, xs, lambda i: learner.add(total, gradient(i)))
 
         (carry, total), steps = lax.scan(one_slice, (carry, teach(Lesson.nothing, work)), xs)
         return (carry, teach(Lesson.apply, work, total)), steps

@@ -11,7 +11,7 @@ from jaxrl_e2e.networks.model import Model
 class Tactics(NamedTuple):
     act_in_turn: bool  # Members one after another, rather than in one batched product.
     learn_in_turn: bool
-    slice_samples: int  # The most samples whose gradient is taken at once.
+    slice_samples: int  # About the most samples whose gradient is taken at once.
     unit_samples: int  # The fewest that the pipeline may take at once.
     split_samples: int  # The fewest per minibatch that repay a device's share of the pooling.
     compiler_options: dict[str, Any]
@@ -26,6 +26,7 @@ ONE_THREAD = {
 # XLA:CPU makes one kernel of a loop that touches fewer bytes than this in each turn, which saves
 # dispatching its dozens of small operations. It can be set only for the whole process.
 SMALL_LOOPS = "--xla_backend_extra_options=xla_cpu_small_while_loop_byte_threshold=131072"
+YNNPACK = "xla_cpu_experimental_ynn_fusion_type"  # Which operations go to that library.
 
 
 def tactics_for(model: Model, weights: int, slots: int) -> Tactics:
@@ -39,15 +40,13 @@ def tactics_for(model: Model, weights: int, slots: int) -> Tactics:
         return Tactics(False, False, max(2**27 // inputs, 1), least, min(least, 1024), {})
     # Slices keep the activations in the cache.
     most = max(2**17 // inputs, 64) if convolves else min(max(2**16 // inputs, 128), 512)
-    options: dict[str, Any] = {
-        # By default XLA aborts when one device waits 40 s for another, as for a slow simulator.
-        "xla_cpu_collective_call_warn_stuck_seconds": 10**6,
-        "xla_cpu_collective_call_terminate_timeout_seconds": 10**6,
-    }
+    # By default XLA aborts when one device waits 40 s for another, as for a slow simulator.
+    options: dict[str, Any] = {"xla_cpu_collective_call_terminate_timeout_seconds": 10**6}
     if "optimization_level" not in os.environ.get("XLA_FLAGS", ""):
         options["xla_backend_optimization_level"] = 1  # As fast to run, and faster to compile.
-    # YNNPACK's kernels win on dense layers, and Eigen's on convolutions. Nor can a tiny rollout
-    # become one kernel (see SMALL_LOOPS) if it calls YNNPACK.
-    if convolves or 0 < slots * work < 2 * 10**5:
-        options["xla_cpu_experimental_ynn_fusion_type"] = ""
-    return Tactics(work > 10**5, True, most, min(most, 16), math.ceil(8e6 / work), options)
+    if 0 < slots * work < 2 * 10**5:  # A loop that calls YNNPACK cannot become one kernel.
+        options[YNNPACK] = ""
+    elif convolves:  # Eigen's convolutions are faster, but its transposed products far slower.
+        options[YNNPACK] = "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT,LIBRARY_FUSION_TYPE_REDUCE"
+    least = min(most, max(weights // 25_000, 16))  # Every unit reads and writes all the weights.
+    return Tactics(work > 10**5, True, most, least, math.ceil(8e6 / work), options)

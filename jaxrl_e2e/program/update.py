@@ -157,7 +157,7 @@ class Update:
         method: Callable[..., Any],
         *args: Tree,
     ) -> Any:
-        width = max(self.tactics.slice_samples // self.shapes.sequence, 1)
+        width = max(round(self.tactics.slice_samples / self.shapes.sequence), 1)
 
         def one(member: Member, data: Any, *args: Tree) -> Any:
             agent, model = per.bind(self.agent, self.model, member)
