@@ -51,10 +51,8 @@ class DeviceEnv(Env):
         return self.recv(self._reset(keys, like))
 
     def send(self, state: Tree, action: Array, keys: Array) -> Tree:
-        ended, stepped = (
-            state[1].done.reshape(len(keys), -1).all(1),
-            self._step(state[0], action, keys),
-        )
+        ended = state[1].done.reshape(len(keys), -1).all(1)
+        stepped = self._step(state[0], action, keys)
 
         def restart(stepped: Tree) -> Tree:
             def pick(new: Array, old: Array) -> Array:

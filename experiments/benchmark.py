@@ -13,7 +13,7 @@ from jaxrl_e2e import settings
 from jaxrl_e2e.errors import UsageError
 from jaxrl_e2e.experiments import command
 from jaxrl_e2e.program.mesh import name_of
-from jaxrl_e2e.run import announce, cluster, directory, hardware, timing
+from jaxrl_e2e.run import announce, cluster, directory, files, hardware, timing
 from jaxrl_e2e.run.console import Console, count, table, warn
 from jaxrl_e2e.run.options import Options
 from jaxrl_e2e.run.plan import resolve
@@ -42,11 +42,11 @@ class Benchmark:
 
 def main(arguments: list[str]) -> int:
     mine, given, rest = command.parse(arguments, Benchmark, Options)
-    own = Benchmark(**settings.read_all(Benchmark, mine))
+    own = settings.make(Benchmark, mine)
     for name in given.keys() & {"run_dir", "dry_run", "target", "init_from"}:
         raise UsageError(f"--{name} belongs to `jaxrl-e2e train`. Leave it out.")
     out = own.out and directory.check_output("out", own.out)
-    devices = hardware.start(Options(**settings.read_all(Options, given)))
+    devices = hardware.start(settings.make(Options, given))
     given |= command.agent_flags(given, rest, None, Benchmark)
     console = Console(silent=not cluster.leads())
     results: list[dict[str, Any]] = []
@@ -71,7 +71,7 @@ def main(arguments: list[str]) -> int:
     if own.trace:
         console.say(f"The trace is in {own.trace}. Open it with XProf or Perfetto.")
     if out and cluster.leads():
-        directory.write_json(out, results)
+        files.write_json(out, results)
     return command.FINISHED
 
 

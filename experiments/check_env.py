@@ -32,10 +32,7 @@ FLAGS = {name: settings.describe(Options)[name] for name in _SHARED} | settings.
 def main(arguments: list[str]) -> int:
     given, rest = flagfiles.parse(arguments, FLAGS)
     command.refuse_leftovers(rest, list(FLAGS))
-    options, own = (
-        Options(**settings.read_all(Options, given)),
-        Check(**settings.read_all(Check, given)),
-    )
+    options, own = settings.make(Options, given), settings.make(Check, given)
     if options.env is None:
         raise UsageError("Name an env, such as --env=CartPole-v1 or --env=path/to/file.py:MyEnv.")
     hardware.start(options)

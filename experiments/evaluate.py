@@ -31,8 +31,8 @@ FLAGS = {
 def main(arguments: list[str]) -> int:
     given, rest = flagfiles.parse(arguments, FLAGS)
     command.refuse_leftovers(rest, list(FLAGS))
-    options = Options(**settings.read_all(Options, given))
-    evaluate(options, Evaluation(**settings.read_all(Evaluation, given)))
+    options = settings.make(Options, given)
+    evaluate(options, settings.make(Evaluation, given))
     return command.FINISHED
 
 

@@ -17,7 +17,7 @@ FLAGS = settings.describe(Export)
 def main(arguments: list[str]) -> int:
     given, rest = command.parse(arguments, Export)
     command.refuse_leftovers(rest, list(FLAGS))
-    export(Export(**settings.read_all(Export, given)))
+    export(settings.make(Export, given))
     return command.FINISHED
 
 

@@ -1,5 +1,6 @@
 """`jaxrl-e2e COMMAND`."""
 
+import gc
 import importlib
 import sys
 
@@ -22,6 +23,7 @@ def main() -> None:
     command = sys.argv[1] if len(sys.argv) > 1 else None
     if command in COMMANDS:
         del sys.argv[1]
+        gc.set_threshold(50_000)  # By default, collecting takes a tenth of start-up.
         importlib.import_module(f"jaxrl_e2e.experiments.{command}").run()
     elif command == "--version":
         print(jaxrl_e2e.__version__)

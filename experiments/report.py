@@ -16,7 +16,7 @@ FLAGS = settings.describe(Report)
 def main(arguments: list[str]) -> int:
     given, rest = command.parse(arguments, Report)
     command.refuse_leftovers([word for word in rest if word.startswith("-")], list(FLAGS))
-    report(rest, Report(**settings.read_all(Report, given)))
+    report(rest, settings.make(Report, given))
     return command.FINISHED
 
 

@@ -17,6 +17,7 @@ import numpy as np
 
 from jaxrl_e2e.errors import UsageError, unknown
 
+_Owner = typing.TypeVar("_Owner")
 _FLOAT32_MAX = float(np.finfo(np.float32).max)
 _SUFFIXES = {"k": 10**3, "m": 10**6, "b": 10**9, "g": 10**9}
 
@@ -223,6 +224,10 @@ def read_all(cls: type, values: Mapping[str, Any]) -> dict[str, Any]:
     """Those of `values` that are settings of `cls`, checked."""
     settings = describe(cls)
     return {name: settings[name].read(value) for name, value in values.items() if name in settings}
+
+
+def make(cls: type[_Owner], values: Mapping[str, Any]) -> _Owner:
+    return cls(**read_all(cls, values))
 
 
 def values_of(instance: Any) -> dict[str, Any]:

@@ -10,7 +10,7 @@ import jax
 import numpy as np
 from jax.flatten_util import ravel_pytree
 
-from jaxrl_e2e.run import build, directory, logs, plan
+from jaxrl_e2e.run import build, files, logs, plan
 
 TESTS = Path(__file__).parent
 EXAMPLES = TESTS.parent / "examples"
@@ -122,8 +122,8 @@ def write_run(folder, returns, diverged=(), finished=True, **flags):
     config = json.loads((TESTS / "format_1" / "config.json").read_text())
     config |= dict(num_seeds=count, seed=0, total_steps=steps, gamma=0.99) | flags
     Path(folder).mkdir(parents=True)
-    directory.write_json(Path(folder, "config.json"), config)
-    directory.write_lines(
+    files.write_json(Path(folder, "config.json"), config)
+    files.write_lines(
         Path(folder, "metrics.jsonl"),
         (
             dict(member=member, step=100 * point, seconds=point / 10, episodes=int(x == x))
@@ -138,4 +138,4 @@ def write_run(folder, returns, diverged=(), finished=True, **flags):
     ]
     if finished:
         result = dict(status="finished", steps=steps, members=members)
-        directory.write_json(Path(folder, "summary.json"), result)
+        files.write_json(Path(folder, "summary.json"), result)

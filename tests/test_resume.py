@@ -15,9 +15,10 @@ import numpy as np
 import pytest
 from support import TESTS, TINY, finish, hashes, launch, probe, rows, summary, wait_for
 from tensorboardX.proto import event_pb2
+from tensorboardX.record_writer import masked_crc32c
 
 import jaxrl_e2e as rl
-from jaxrl_e2e.run import checkpoints, directory, logs, loop
+from jaxrl_e2e.run import checkpoints, directory, files, logs, loop, tensorboard
 
 FLAGS = dict(env=probe("Drift"), num_seeds=2, total_steps=320, log_every=64, run_dir="r", **TINY)
 
@@ -51,15 +52,28 @@ def assert_same(run_dir, other):
     assert summary(run_dir)["members"] == summary(other)["members"]
 
 
+def board_rows(run_dir):
+    """Member 1's events, read with tensorboardX's own definitions."""
+    (path,) = Path(run_dir, "tensorboard/member_1").iterdir()
+    data, events = path.read_bytes(), []
+    while data:
+        (size,) = struct.unpack("<Q", data[:8])
+        head, head_sum, body, body_sum = struct.unpack_from(f"<8sI{size}sI", data)
+        assert (head_sum, body_sum) == (masked_crc32c(head), masked_crc32c(body))
+        events.append(event_pb2.Event.FromString(body))
+        data = data[16 + size :]
+    assert events[0].file_version == "brain.Event:2"
+    return [{"step": e.step} | {v.tag: v.simple_value for v in e.summary.value} for e in events[1:]]
+
+
 def board_steps(run_dir):
-    steps = []
-    for path in Path(run_dir, "tensorboard/member_1").iterdir():
-        data = path.read_bytes()
-        while data:
-            (size,) = struct.unpack("<Q", data[:8])
-            event, data = event_pb2.Event.FromString(data[12 : 12 + size]), data[16 + size :]
-            steps += [event.step] * any(value.tag == "entropy" for value in event.summary.value)
-    return steps
+    return [row["step"] for row in board_rows(run_dir)]
+
+
+def test_tensorboard_gets_huge_steps_and_values_and_any_name():
+    row = {"step": 2**40 + 1, "é" * 100: -0.25, "episodes": 3}
+    tensorboard.Events(Path()).write([row | {"member": 1, "huge": 1e300, "absent": None}])
+    assert board_rows(".") == [row | {"huge": float("inf")}]
 
 
 def test_a_moved_run_resumes_from_its_folder_alone_and_then_says_it_is_finished(whole, capsys):
@@ -143,7 +157,7 @@ def test_a_moved_file_is_accepted_and_an_edited_one_is_reported(whole, capsys):
 
 
 def test_a_newer_format_is_refused(whole):
-    directory.write_json(Path("r/config.json"), directory.read_config(Path("r")) | {"format": 2})
+    files.write_json(Path("r/config.json"), directory.read_config(Path("r")) | {"format": 2})
     for opening in (rl.load_run, rl.load_policy, lambda path: rl.train(run_dir=path)):
         with pytest.raises(rl.UsageError, match="format 2.*Upgrade"):
             opening("r")

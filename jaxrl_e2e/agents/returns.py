@@ -4,6 +4,7 @@ A row that is not valid holds a final observation. It has no error and passes no
 truncated step bootstraps from that row's value and nothing crosses between episodes.
 """
 
+import chex
 import jax.numpy as jnp
 from jax import lax
 
@@ -38,6 +39,8 @@ def vtrace(
 
 
 def _accumulate(error: Array, decay: Array, valid: Array) -> Array:
+    chex.assert_equal_shape([error, decay, valid])  # A stray axis would broadcast in silence.
+
     def step(later: Array, row: tuple[Array, Array]) -> tuple[Array, Array]:
         total = row[0] + row[1] * later
         return total, total

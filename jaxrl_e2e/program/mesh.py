@@ -27,8 +27,7 @@ def build(devices: Sequence[Any], members: int, envs: int, asked: str | None, us
     if not fitting:
         raise UsageError(
             f"{members} members of {envs} envs cannot be spread evenly over {len(hosts)} "
-            "processes. "
-            f"Make --num_seeds or --num_envs a multiple of {len(hosts)}."
+            f"processes. Make --num_seeds or --num_envs a multiple of {len(hosts)}."
         )
     worthwhile = [shape for shape in fitting if shape[1] <= useful]
     worthwhile = worthwhile or [min(fitting, key=lambda shape: shape[1])]

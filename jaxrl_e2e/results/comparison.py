@@ -12,7 +12,7 @@ import numpy as np
 
 from jaxrl_e2e.errors import RunError, UsageError
 from jaxrl_e2e.results.runs import columns_of
-from jaxrl_e2e.run import directory, flagfiles, logs, weights
+from jaxrl_e2e.run import directory, files, flagfiles, logs, weights
 from jaxrl_e2e.run.options import OPERATING
 from jaxrl_e2e.run.plan import FACTS
 from jaxrl_e2e.run.summary import PER_STEP, RETURN, Pooled, late_start
@@ -96,7 +96,7 @@ class Group:
 
 def read(folder: Path) -> Source:
     config = directory.read_config(folder)
-    summary = directory.read_json(folder / directory.SUMMARY) or {}
+    summary = files.read_json(folder / directory.SUMMARY) or {}
     if not summary and (folder / directory.SUMMARY).exists():
         raise UsageError(
             f"{folder / directory.SUMMARY} is damaged. Resuming the run writes it again."
@@ -168,10 +168,8 @@ def groups_of(sources: Sequence[Source], labels: Mapping[Path, str]) -> list[Gro
         for number, flags in enumerate(_flags(source)):
             group = found.setdefault((env, frozenset(flags.items())), Group(env, flags, []))
             group.seeds.append(Seed(source, number))
-    groups, played = (
-        list(found.values()),
-        {s.config["env"] for s in sources if any(s.late.episodes)},
-    )
+    groups = list(found.values())
+    played = {s.config["env"] for s in sources if any(s.late.episodes)}
     names = _distinguishing(groups)
     for group in groups:
         group.measure = RETURN if group.env in played else PER_STEP

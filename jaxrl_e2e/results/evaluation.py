@@ -16,7 +16,7 @@ from jaxrl_e2e.envs import lookup
 from jaxrl_e2e.envs.standard import Standard
 from jaxrl_e2e.errors import UsageError
 from jaxrl_e2e.results import statistics, trained, video
-from jaxrl_e2e.run import build, directory, episodes, hardware, weights
+from jaxrl_e2e.run import build, directory, episodes, files, hardware, weights
 from jaxrl_e2e.run.console import number, table, warn
 from jaxrl_e2e.run.options import Options
 from jaxrl_e2e.settings import setting
@@ -76,8 +76,8 @@ def evaluate(options: Options, own: Evaluation) -> dict[str, Any]:
         n: getattr(own, n) for n in ("checkpoint", "episodes", "greedy", "max_episode_steps")
     }
     result |= _scores(run, chosen, played)
-    with directory.output("out", out) as partial:
-        partial.write_bytes(directory.line(directory.plain(result)))
+    with files.output("out", out) as partial:
+        partial.write_bytes(files.line(files.plain(result)))
     _show(result, out)
     return result
 

@@ -14,7 +14,7 @@ from jaxrl_e2e import spaces
 from jaxrl_e2e.errors import RunError, UsageError, readable_bytes, require
 from jaxrl_e2e.results import trained
 from jaxrl_e2e.results.policy import policy_of
-from jaxrl_e2e.run import directory, weights
+from jaxrl_e2e.run import directory, files, weights
 from jaxrl_e2e.run.console import table, warn
 from jaxrl_e2e.settings import setting
 from jaxrl_e2e.types import Clock, Inputs, Tree
@@ -40,7 +40,7 @@ def export(own: Export) -> Path:
     directory.read_config(folder)
     name = own.out or str(folder / f"policy_{own.member}.{kind}")
     out = directory.check_output("out", name, (".npz",) if kind == "npz" else ())
-    with directory.output("out", out) as partial:
+    with files.output("out", out) as partial:
         details = (_write_npz if kind == "npz" else _write_onnx)(own, folder, partial)
     print(f"Wrote {out} ({readable_bytes(out.stat().st_size)}). {details}")
     return out

@@ -9,7 +9,7 @@ import numpy as np
 from jaxrl_e2e.results import figures
 from jaxrl_e2e.results.comparison import Source
 from jaxrl_e2e.results.page import Page
-from jaxrl_e2e.run import directory, flagfiles
+from jaxrl_e2e.run import directory, files, flagfiles
 from jaxrl_e2e.tuning import board
 
 BARS = 24  # Runs in the figure of times.
@@ -18,7 +18,7 @@ STRANDS = 128  # Members in a figure of descent.
 
 def search(page: Page, folder: Path, config: Mapping[str, Any], trials: Sequence[Any]) -> None:
     page.heading(f"Search {folder.name}")
-    summary = directory.read_json(folder / directory.SUMMARY) or {}
+    summary = files.read_json(folder / directory.SUMMARY) or {}
     measure = summary.get("measure") or config["search"]["metric"] or "score"
     page.text(f"Trials: {board.tally(trials)}. A trial's score is the IQM of its late {measure}.")
     if fresh := (summary.get("best") or {}).get("fresh"):
@@ -72,7 +72,7 @@ def _sortable(trial: Any, name: str) -> bool:
 
 def population(page: Page, source: Source, name: str) -> None:
     evolution, count = source.config["evolution"], len(source.members)
-    rows = list(directory.read_lines(source.folder / directory.LINEAGE, "generation", "hyper"))
+    rows = list(files.read_lines(source.folder / directory.LINEAGE, "generation", "hyper"))
     rows = rows[: len(rows) // count * count]
     page.heading(f"Population {name}")
     if not rows:

@@ -11,7 +11,7 @@ from jaxrl_e2e.errors import UsageError, readable_bytes, require
 from jaxrl_e2e.results import comparison, histories, sections, statistics
 from jaxrl_e2e.results.comparison import Group, Source
 from jaxrl_e2e.results.page import Page
-from jaxrl_e2e.run import directory
+from jaxrl_e2e.run import directory, files
 from jaxrl_e2e.run.console import warn
 from jaxrl_e2e.settings import setting
 from jaxrl_e2e.tuning import study
@@ -49,9 +49,9 @@ def report(names: Sequence[str], own: Report) -> None:
     sources = [comparison.read(folder) for folder in dict.fromkeys(runs)]
     page = _page(folders, searches, sources)
     with contextlib.ExitStack() as both:
-        page.write_html(both.enter_context(directory.output("out", out)))
+        page.write_html(both.enter_context(files.output("out", out)))
         if sheet:
-            page.write_csv(both.enter_context(directory.output("csv", sheet)))
+            page.write_csv(both.enter_context(files.output("csv", sheet)))
     print(f"Wrote {out} ({readable_bytes(out.stat().st_size)})" + f" and {sheet}" * bool(sheet))
 
 
@@ -63,7 +63,7 @@ def _folders(name: str) -> list[Path]:
 
 
 def _trials(folder: Path) -> list[dict[str, Any]]:
-    trials = list(directory.read_lines(folder / directory.TRIALS, "trial", "status", "flags"))
+    trials = list(files.read_lines(folder / directory.TRIALS, "trial", "status", "flags"))
     if not trials:
         raise UsageError(
             f"No trial of the search in {folder} has ended yet. Let it run, or resume it."
@@ -75,7 +75,7 @@ def _runs_of(folder: Path, config: dict[str, Any], trials: list[dict[str, Any]])
     """Every cell of a grid that trained at all, but only the finished trials of a search."""
     wanted = (study.FINISHED, study.DIVERGED) if config["search"]["grid"] else (study.FINISHED,)
     runs = (folder / study.FOLDER / str(t["trial"]) for t in trials if t["status"] in wanted)
-    return [run for run in runs if next(directory.read_lines(run / directory.METRICS), None)]
+    return [run for run in runs if next(files.read_lines(run / directory.METRICS), None)]
 
 
 def _page(folders: list[Path], searches: dict[Path, Any], sources: list[Source]) -> Page:
@@ -113,7 +113,7 @@ def _cautions(
     notes = [
         f"The search {folder.name} is unfinished."
         for folder in searches
-        if (directory.read_json(folder / directory.SUMMARY) or {}).get("status") != "finished"
+        if (files.read_json(folder / directory.SUMMARY) or {}).get("status") != "finished"
     ]
     for source, name in names.items():
         if source.summary.get("status") != "finished":

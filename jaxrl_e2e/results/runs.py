@@ -10,7 +10,7 @@ import numpy as np
 
 from jaxrl_e2e.errors import RunError
 from jaxrl_e2e.results.policy import Policy, load_policy
-from jaxrl_e2e.run import directory, logs, training
+from jaxrl_e2e.run import directory, files, logs, training
 
 
 class Run:
@@ -26,7 +26,7 @@ class Run:
     def __init__(self, run_dir: str | os.PathLike[str]):
         self.run_dir = Path(run_dir).expanduser().absolute()
         self.config: dict[str, Any] = directory.read_config(self.run_dir)
-        self.summary: dict[str, Any] = directory.read_json(self.run_dir / directory.SUMMARY) or {}
+        self.summary: dict[str, Any] = files.read_json(self.run_dir / directory.SUMMARY) or {}
         self.metrics = columns_of(list(logs.read_rows(self.run_dir)))
 
     def policy(self, member: int = 0, checkpoint: str | int = "last") -> Policy:

@@ -166,11 +166,8 @@ def across_envs(page: Page, groups: Sequence[Group]) -> dict[str, str]:
         for label, own in settings.items()
     }
     order = sorted(settings, key=lambda label: -finals[label][0])
-    colours, shares, lines = (
-        dict(zip(order, figures.COLOURS, strict=False)),
-        np.arange(1, 51) / 50,
-        [],
-    )
+    colours = dict(zip(order, figures.COLOURS, strict=False))
+    shares, lines = np.arange(1, 51) / 50, []
     for label, colour in colours.items():
         curves = [scaled(g, g.curves(g.measure, shares * g.steps[-1])) for g in settings[label]]
         band = _band(settings[label], [x[np.isfinite(x).any(1)] for x in curves])

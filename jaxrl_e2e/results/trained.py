@@ -51,7 +51,7 @@ def load(
     for reference in filter(usercode.is_reference, needed):
         print(f"Importing {reference}, which this policy's network needs.", file=sys.stderr)
     cls, _ = catalog.find(config["agent" if config["own_network"] else "base_agent"])
-    agent = cls(**settings.read_all(cls, config))
+    agent = settings.make(cls, config)
     seen, taken = (spaces.from_json(config["spaces"][role]) for role in ("observation", "action"))
 
     blank = spaces.map_leaves(lambda _, part: np.zeros((1, *part.shape), part.stored_dtype), seen)

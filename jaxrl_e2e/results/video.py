@@ -14,7 +14,7 @@ from jaxrl_e2e.envs.standard import Standard
 from jaxrl_e2e.errors import UsageError, require
 from jaxrl_e2e.networks.torsos import channels_first, image_side
 from jaxrl_e2e.results.trained import Trained
-from jaxrl_e2e.run import directory, episodes
+from jaxrl_e2e.run import directory, episodes, files
 
 SIDE = 320  # Smaller pictures are enlarged towards this.
 # For images whose channels are kinds of object, as MinAtar's are.
@@ -51,7 +51,7 @@ def record(
 
     frames = env.inner.frames(list(each(0))) or from_observations(env, list(each(1)))
     rate = env.inner.frame_rate or (10 if len(frames[0]) < 32 else 30)  # Grid games are slower.
-    with directory.output("video", path) as partial:
+    with files.output("video", path) as partial:
         (_write_mp4 if path.suffix.lower() == ".mp4" else _write_gif)(
             frames[:length], rate, partial
         )

@@ -60,10 +60,8 @@ def program(plan: Plan, devices: Sequence[Any]) -> ShardedProgram:
     pair = devices[0].platform == "cpu" and bridge_of(plan) is None and shares >= 1 / 2
     useful = min(columns, max(int(shares), 2 if pair else 1))
     mesh = meshes.build(devices, plan.num_members, envs, plan.options.mesh, useful)
-    tactics, local = (
-        update.tactics,
-        sum(d.process_index == jax.process_index() for d in mesh.devices.flat),
-    )
+    tactics = update.tactics
+    local = sum(d.process_index == jax.process_index() for d in mesh.devices.flat)
     if devices[0].platform == "cpu" and (shares < 1 or 2 * local > hardware.usable_cores()):
         tactics = tactics._replace(compiler_options=tactics.compiler_options | ONE_THREAD)
     update = Update(plan.env, plan.agent, update.model, shapes, tactics, mesh.shape["data"])

@@ -22,10 +22,11 @@ import jax
 import numpy as np
 
 from jaxrl_e2e.errors import RunError
-from jaxrl_e2e.run import cluster, directory
+from jaxrl_e2e.run import cluster, directory, files
 from jaxrl_e2e.types import Tree
 
 FOLDER, MANIFEST = "checkpoints", "manifest.json"
+_SYSTEM_ERROR = re.compile(r"OS error \d+: (?:E\w+ )?([^\]]+)")  # As tensorstore words it.
 
 
 class Checkpoint(NamedTuple):
@@ -93,7 +94,7 @@ def _seal(body: Any) -> str:
 
 def verified(path: Path) -> Checkpoint:
     """Raises ValueError with what is wrong."""
-    manifest = directory.read_json(path / MANIFEST)
+    manifest = files.read_json(path / MANIFEST)
     if not isinstance(manifest, dict) or manifest.pop("sha256", None) != _seal(manifest):
         raise ValueError("its manifest is missing or damaged" if path.exists() else "it is missing")
     for name, digest in manifest["files"].items():
@@ -107,7 +108,7 @@ def verified(path: Path) -> Checkpoint:
 
 def newest_good(run_dir: Path, warn: Callable[[str], None]) -> Checkpoint | None:
     """None only if the run has never saved."""
-    last = directory.read_json(run_dir / directory.NEWEST)
+    last = files.read_json(run_dir / directory.NEWEST)
     steps = sorted({*steps_in(run_dir), *([last] if isinstance(last, int) else [])}, reverse=True)
     faults = []
     for step in steps:
@@ -135,8 +136,8 @@ def set_aside_after(run_dir: Path, step: int) -> None:
             shutil.rmtree(kept, ignore_errors=True)
             kept.parent.mkdir(exist_ok=True)
             os.replace(run_dir / FOLDER / str(later), kept)
-    if directory.read_json(run_dir / directory.NEWEST) != step:
-        directory.write_json(run_dir / directory.NEWEST, step)
+    if files.read_json(run_dir / directory.NEWEST) != step:
+        files.write_json(run_dir / directory.NEWEST, step)
 
 
 def _not_from_orbax(record: logging.LogRecord) -> bool:
@@ -186,9 +187,7 @@ class Saver:
             for task in tasks:
                 task()
         except Exception as error:  # orbax and tensorstore raise many kinds.
-            system = re.search(
-                r"OS error \d+: (?:E\w+ )?([^\]]+)", str(error)
-            )  # In tensorstore's text.
+            system = _SYSTEM_ERROR.search(str(error))
             cause = system[1] if system else getattr(error, "strerror", None) or str(error)[:300]
             failure = f"Checkpoint {step} could not be saved: {cause}. Earlier ones are intact."
             self._warn(failure)
@@ -205,20 +204,19 @@ class Saver:
             raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
     def _commit(self, path: Path, progress: dict[str, Any], listing: dict[str, Any]) -> None:
-        files = {
+        digests = {
             f.relative_to(path).as_posix(): _hash(f, sync=True)
             for f in path.rglob("*")
             if f.is_file()
         }
-        body = directory.plain({"progress": progress, "arrays": listing, "files": files})
-        directory.write_json(path / MANIFEST, body | {"sha256": _seal(body)})
+        body = files.plain({"progress": progress, "arrays": listing, "files": digests})
+        files.write_json(path / MANIFEST, body | {"sha256": _seal(body)})
         folder = self._run_dir / FOLDER
         folder.mkdir(exist_ok=True)
         if (folder / path.name).exists():
             os.replace(folder / path.name, self._staging / "replaced")
         os.replace(path, folder / path.name)
-        directory.write_json(self._run_dir / directory.NEWEST, int(path.name))
-        for old in steps_in(self._run_dir)[
-            self._keep :
-        ]:  # A rename, so that none is left half gone.
+        files.write_json(self._run_dir / directory.NEWEST, int(path.name))
+        for old in steps_in(self._run_dir)[self._keep :]:
+            # A rename, so that none is left half gone.
             os.replace(folder / str(old), self._staging / f"old_{old}")

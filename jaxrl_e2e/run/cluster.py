@@ -42,9 +42,8 @@ def slurm_gpus(environment: Mapping[str, str]) -> tuple[int, ...] | None:
     ):
         counts += [int(tasks)] * int(repeat or 1)
     tasks = counts[min(int(environment.get("SLURM_NODEID", 0)), len(counts) - 1)]
-    bound = "SLURM_GPUS_PER_TASK" in environment or "gpu" in environment.get(
-        "SLURM_TRES_PER_TASK", ""
-    )
+    resources = environment.get("SLURM_TRES_PER_TASK", "")
+    bound = "SLURM_GPUS_PER_TASK" in environment or "gpu" in resources
     if bound or len(visible) < max(int(environment.get("SLURM_GPUS_ON_NODE", 0)), tasks):
         tasks = 1
     share = len(visible) // tasks  # Tasks that all see the node's GPUs divide them.

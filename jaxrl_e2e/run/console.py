@@ -79,15 +79,13 @@ class Console:
 
     def progress(self, step: int, total: int, rate: float, members: int, frames: int) -> None:
         """`rate` is one member's steps per second."""
-        speed = f"{count(rate * members)} steps/s" + (
-            f", {count(rate * members * frames)} frames/s" * (frames > 1)
-        )
+        speed = f"{count(rate * members)} steps/s"
+        if frames > 1:
+            speed += f", {count(rate * members * frames)} frames/s"
         left = tqdm.tqdm.format_interval((total - step) / rate)
-        text, now = (
-            f"{count(step)}/{count(total)} steps, {speed}, {self._score}{self._greedy}, {left} "
-            "left",
-            time.monotonic(),
-        )
+        score, now = self._score + self._greedy, time.monotonic()
+        pause = min(max(LINE_SECONDS, (now - self._started) / 10), 60)
+        text = f"{count(step)}/{count(total)} steps, {speed}, {score}, {left} left"
         if not self.silent and sys.stderr.isatty():
             if self._bar is None:
                 layout = "{percentage:3.0f}%|{bar}| {desc}"
@@ -96,9 +94,7 @@ class Console:
                 )
             self._bar.set_description_str(text, refresh=False)
             self._bar.update(step - self._bar.n)
-        elif step == total or now - self._printed > min(
-            max(LINE_SECONDS, (now - self._started) / 10), 60
-        ):
+        elif step == total or now - self._printed > pause:
             self.say(f"{100 * step // total:3d}%  {text}")
 
     def close(self) -> None:

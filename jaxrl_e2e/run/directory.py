@@ -1,20 +1,17 @@
-"""The run directory: claiming it, and its small JSON files."""
+"""The run directory: the names of its files, recognising one, and claiming it."""
 
 import contextlib
-import json
-import math
 import os
 import re
 import time
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 import filelock
-import numpy as np
 
-from jaxrl_e2e import usercode
-from jaxrl_e2e.errors import RunError, UsageError
+from jaxrl_e2e.errors import UsageError
+from jaxrl_e2e.run import files
 
 FORMAT = 1
 CONFIG, METRICS, SUMMARY, _LOCK = "config.json", "metrics.jsonl", "summary.json", ".lock"
@@ -22,87 +19,6 @@ TRIALS, LINEAGE, EVALUATION = "trials.jsonl", "lineage.jsonl", "evaluation.json"
 NEWEST = "newest_checkpoint.json"  # Outside their folder, so that a lost checkpoint is noticed.
 # What a start that was killed at once, or a file browser, may leave in a new folder.
 _HARMLESS = {_LOCK, f".{CONFIG}.partial", ".DS_Store", "Thumbs.db", "desktop.ini", "lost+found"}
-
-
-def plain(value: Any) -> Any:
-    """A value as strict JSON holds it."""
-    if (
-        isinstance(value, np.ndarray | np.generic)
-        or hasattr(value, "__jax_array__")
-        or hasattr(value, "tolist")
-    ):
-        value = value.tolist()
-    if isinstance(value, dict):
-        return {str(key): plain(part) for key, part in value.items()}
-    if isinstance(value, list | tuple):
-        return [plain(part) for part in value]
-    if isinstance(value, float):
-        return value if math.isfinite(value) else None
-    if isinstance(value, os.PathLike):
-        return str(value)
-    return value if isinstance(value, str | int | None) else usercode.name_of(value)
-
-
-@contextlib.contextmanager
-def replacing(path: Path) -> Iterator[Path]:
-    """A path to write to, which takes the place of `path` only once it is whole."""
-    partial = path.with_name(f".{path.name}.partial")
-    try:
-        yield partial
-        with open(partial, "r+b") as file:
-            os.fsync(file.fileno())
-        os.replace(partial, path)
-    finally:
-        with contextlib.suppress(OSError):
-            partial.unlink()
-
-
-def write_json(path: Path, value: Any) -> None:
-    with replacing(path) as partial:
-        partial.write_text(json.dumps(plain(value), indent=1) + "\n", encoding="utf-8")
-
-
-def read_json(path: Path) -> Any:
-    """None if the file is missing or damaged."""
-    try:
-        return json.loads(path.read_bytes())
-    except (OSError, ValueError):
-        return None
-
-
-def line(row: Mapping[str, Any]) -> bytes:
-    return json.dumps(row, allow_nan=False).encode() + b"\n"
-
-
-def write_lines(path: Path, rows: Iterable[Mapping[str, Any]]) -> None:
-    with replacing(path) as partial, open(partial, "wb") as file:
-        file.writelines(map(line, rows))
-
-
-def read_lines(path: Path, *keys: str) -> Iterator[dict[str, Any]]:
-    """The whole rows. A line that a crash cut off, or that is being written, is left out."""
-    if path.exists():
-        with open(path, "rb") as file:
-            for text in file:
-                try:
-                    row = json.loads(text)
-                except ValueError:
-                    continue
-                if isinstance(row, dict) and all(key in row for key in keys):
-                    yield row
-
-
-@contextlib.contextmanager
-def output(flag: str, path: Path) -> Iterator[Path]:
-    """`replacing`, for a file that a flag names."""
-    try:
-        with replacing(path) as partial:
-            yield partial
-    except OSError as error:
-        raise RunError(
-            f"--{flag}={path} could not be written: {error.strerror or error}. Any earlier file "
-            "there is intact."
-        ) from error
 
 
 def check_output(flag: str, name: str, suffixes: tuple[str, ...] = ()) -> Path:
@@ -128,7 +44,7 @@ def command_of(config: Mapping[str, Any]) -> str:
 
 def read_config(folder: Path, search: bool = False) -> dict[str, Any]:
     """The config of a training run or a population; with `search`, of a search too."""
-    config = read_json(folder / CONFIG)
+    config = files.read_json(folder / CONFIG)
     if not isinstance(config, dict) or not isinstance(config.get("format"), int):
         if (folder / CONFIG).exists() and any((folder / n).exists() for n in (METRICS, TRIALS)):
             raise UsageError(f"{folder / CONFIG} is damaged. Restore it from a copy.")
@@ -204,6 +120,13 @@ def claimed(folder: Path, patience: float = 0) -> Iterator[None]:
         yield
     finally:
         lock.release()
+
+
+@contextlib.contextmanager
+def shared(folder: Path) -> Iterator[None]:
+    """Take a turn at writing in a folder that several processes use."""
+    with claimed(folder, patience=60), files.writing(folder):
+        yield
 
 
 def _unwritable(folder: Path, error: OSError) -> UsageError:

@@ -35,11 +35,8 @@ def report(plan: Plan, devices: Sequence[Any], console: Console) -> dict[str, An
     console.say(table(announce.overview(plan, program, devices)))
     traced = build.trace_chunk(plan, program)
     memory = traced.lower().compile().memory_analysis()
-    state, scratch, cost = (
-        memory.argument_size_in_bytes,
-        memory.temp_size_in_bytes,
-        costs.of(traced),
-    )
+    state, scratch = memory.argument_size_in_bytes, memory.temp_size_in_bytes
+    cost = costs.of(traced)
     traffic = "none"
     if (bridge := build.bridge_of(plan)) is not None:
         one = Buffers(bridge.layout, plan.agent.num_envs * plan.num_members // program.mesh.size)

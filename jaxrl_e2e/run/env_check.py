@@ -49,10 +49,8 @@ class RandomPlayer:
         """Yields seconds, actions [T, N, ...] and timesteps [T + 1, N, ...], block by block."""
         carry = self._reset(jax.random.key(seed))
         for block in range(-(-steps // _BLOCK)):
-            before, key = (
-                jax.device_get(carry[1]),
-                jax.random.fold_in(jax.random.key(seed), block + 1),
-            )
+            before = jax.device_get(carry[1])
+            key = jax.random.fold_in(jax.random.key(seed), block + 1)
             began = time.perf_counter()
             carry, outputs = jax.block_until_ready(self._block(carry, key))
             seconds, (actions, after) = time.perf_counter() - began, jax.device_get(outputs)

@@ -70,10 +70,8 @@ def configure(placement: Placement) -> bool:
         jax.config.update("jax_num_cpu_devices", cores)
     if placement.platform == "cpu" or placement.target:
         jax.config.update("jax_platforms", "cpu")
-    elif jax.config.values["jax_platforms"] and "cpu" not in jax.config.values["jax_platforms"]:
-        jax.config.update(
-            "jax_platforms", f"{jax.config.values['jax_platforms']},cpu"
-        )  # For callbacks.
+    elif (platforms := jax.config.values["jax_platforms"]) and "cpu" not in platforms:
+        jax.config.update("jax_platforms", f"{platforms},cpu")  # For callbacks.
     gpus = ids or cluster.slurm_gpus(os.environ) if placement.distributed else ids
     gpus = gpus or (tuple(range(count)) if count else None)
     if gpus:  # Other cards get no context, and so lose no memory.

@@ -2,21 +2,15 @@
 
 import math
 import os
-import shutil
-import struct
-import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from tensorboardX.proto import event_pb2
-from tensorboardX.record_writer import masked_crc32c
 
-from jaxrl_e2e.run import directory
+from jaxrl_e2e.run import directory, files, tensorboard
 
 Row = dict[str, Any]
-BOARD_MEMBERS = 64  # TensorBoard cannot draw more curves than this legibly.
 UNLISTED = ("no_legal_action",)
 
 
@@ -43,7 +37,7 @@ def rows_from(sums: np.ndarray, names: list[str], num_agents: int, common: Row) 
 
 
 def read_rows(run_dir: Path) -> Iterator[Row]:
-    return directory.read_lines(run_dir / directory.METRICS, "member", "step")
+    return files.read_lines(run_dir / directory.METRICS, "member", "step")
 
 
 class Logs:
@@ -51,24 +45,18 @@ class Logs:
 
     def __init__(self, run_dir: Path, step: int, warn: Callable[[str], None]):
         """Drops the rows after `step`: the run is about to make them again."""
-        self._path, self._board, self._warn = (
-            run_dir / directory.METRICS,
-            run_dir / "tensorboard",
-            warn,
-        )
-        self._events = f"events.out.tfevents.{int(time.time())}.jaxrl_e2e"
+        self._path, self._warn = run_dir / directory.METRICS, warn
         self._waiting, self._failing = b"", False
-        directory.write_lines(self._path, (r for r in read_rows(run_dir) if r["step"] <= step))
+        files.write_lines(self._path, (r for r in read_rows(run_dir) if r["step"] <= step))
         self._size = self._path.stat().st_size
-        shutil.rmtree(self._board, ignore_errors=True)
-        self._board.mkdir(exist_ok=True)
-        self._draw(read_rows(run_dir))
+        self._events = tensorboard.Events(run_dir)
+        self._events.write(read_rows(run_dir))
 
     def write(self, rows: list[Row]) -> None:
-        self._waiting += b"".join(map(directory.line, rows))
+        self._waiting += b"".join(map(files.line, rows))
         try:
             self.flush(sync=False)
-            self._draw(rows)
+            self._events.write(rows)
             self._failing = False
         except OSError as error:
             if not self._failing:
@@ -83,31 +71,3 @@ class Logs:
             self._size, self._waiting = file.tell(), b""
             if sync:
                 os.fsync(file.fileno())
-
-    def _draw(self, rows: Iterable[Row]) -> None:
-        """tensorboardX's own writer would keep a thread and a file open for each member."""
-        records: dict[int, list[bytes]] = {}
-        for row in rows:
-            if row["member"] < BOARD_MEMBERS:
-                event = event_pb2.Event(wall_time=time.time(), step=row["step"])
-                for name, value in row.items():
-                    if value is not None and name not in ("member", "step"):
-                        event.summary.value.add(tag=name, simple_value=value)
-                records.setdefault(row["member"], []).append(_record(event))
-        for member, own in records.items():
-            folder = self._board / f"member_{member}"
-            folder.mkdir(parents=True, exist_ok=True)
-            with open(folder / self._events, "ab") as file:
-                if file.tell() == 0:
-                    file.write(
-                        _record(
-                            event_pb2.Event(wall_time=time.time(), file_version="brain.Event:2")
-                        )
-                    )
-                file.writelines(own)
-
-
-def _record(event: Any) -> bytes:
-    data = event.SerializeToString()
-    size = struct.pack("<Q", len(data))
-    return b"".join(part + struct.pack("<I", masked_crc32c(part)) for part in (size, data))

@@ -14,7 +14,7 @@ import numpy as np
 from jaxrl_e2e import spaces
 from jaxrl_e2e.errors import RunError
 from jaxrl_e2e.program.state import CAUSES, State
-from jaxrl_e2e.run import build, cluster, directory, logs, snapshot, summary
+from jaxrl_e2e.run import build, cluster, directory, files, logs, snapshot, summary
 from jaxrl_e2e.run.checkpoints import Saver
 from jaxrl_e2e.run.console import Console, warn
 from jaxrl_e2e.run.logs import Logs, Row
@@ -281,7 +281,7 @@ class Loop:
             }
             result["members"] = members
             try:
-                directory.write_json(self._folder / directory.SUMMARY, result)
+                files.write_json(self._folder / directory.SUMMARY, result)
             except OSError as error:
                 failure = f"{directory.SUMMARY} could not be written: {error.strerror}."
                 if status != "failed":

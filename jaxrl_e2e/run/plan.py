@@ -16,7 +16,7 @@ from jaxrl_e2e.agents.base import Agent
 from jaxrl_e2e.envs import lookup
 from jaxrl_e2e.envs.standard import Standard
 from jaxrl_e2e.errors import UsageError, require
-from jaxrl_e2e.run import directory, presets, resuming
+from jaxrl_e2e.run import directory, files, presets, resuming
 from jaxrl_e2e.run.options import Options
 
 _EITHER = {"rollout_length": "batch_size", "num_minibatches": "minibatch_size"}
@@ -109,9 +109,9 @@ def find_agent(
     given: Mapping[str, Any], stored: Mapping[str, Any] | None
 ) -> tuple[Any, type[Agent], dict[str, Any]]:
     """The agent as it was named, its class, and the values that it brings."""
-    named = given.get("agent") or (stored or presets.load(given.get("preset") or presets.NONE)).get(
-        "agent", "ppo"
-    )
+    named = given.get("agent")
+    if not named:
+        named = (stored or presets.load(given.get("preset") or presets.NONE)).get("agent", "ppo")
     cls, values = catalog.find(named)
     for name in settings.describe(cls).keys() & {*settings.describe(Options), *FACTS, "given"}:
         raise UsageError(
@@ -159,7 +159,7 @@ def resolve(given: Mapping[str, Any], stored: dict[str, Any] | None = None) -> P
         | settings.values_of(agent)
         | {"env": lookup.full_name(options.env)}
     )
-    flags = directory.plain(flags | {"network": usercode.name_of(agent.network)})
+    flags = files.plain(flags | {"network": usercode.name_of(agent.network)})
     plan = Plan(options, agent, env, flags, stored)
     _check_limits(plan)
     return plan

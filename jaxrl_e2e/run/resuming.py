@@ -7,7 +7,7 @@ from jaxrl_e2e import settings, usercode
 from jaxrl_e2e.agents.base import Agent
 from jaxrl_e2e.envs import lookup
 from jaxrl_e2e.errors import UsageError
-from jaxrl_e2e.run import directory, flagfiles, presets
+from jaxrl_e2e.run import files, flagfiles, presets
 from jaxrl_e2e.run.options import OPERATING, PLACEMENT, Options
 
 _CODE = ("env", "agent", "network")  # Flags that may name the user's own code.
@@ -15,7 +15,7 @@ _CODE = ("env", "agent", "network")  # Flags that may name the user's own code.
 
 def values(given: dict[str, Any], stored: dict[str, Any], cls: type[Agent]) -> dict[str, Any]:
     kept = {name: value for name, value in stored.items() if name not in PLACEMENT}
-    shown = directory.plain(given)
+    shown = files.plain(given)
     shown |= {
         name: (lookup.full_name if name == "env" else usercode.name_of)(given[name])
         for name in _CODE

@@ -77,8 +77,7 @@ def restore(
             name = min(n for n in layout.keys() | stored.keys() if layout.get(n) != stored.get(n))
             raise UsageError(
                 f"The checkpoint does not fit the network: {name} was {stored.get(name)} and is "
-                "now "
-                f"{layout.get(name)}. Undo the change to the env or network, or use another "
+                f"now {layout.get(name)}. Undo the change to the env or network, or use another "
                 "--run_dir."
             )
         elif stored and prefix in ("actors", "replay"):

@@ -29,11 +29,8 @@ class Timing(NamedTuple):
 def measure(
     plan: Plan, devices: Sequence[Any], seconds: float, split: bool, trace: str | None = None
 ) -> Timing:
-    program, bridge, began = (
-        build.program(plan, devices),
-        build.bridge_of(plan),
-        time.perf_counter(),
-    )
+    program, bridge = build.program(plan, devices), build.bridge_of(plan)
+    began = time.perf_counter()
     init, chunk = build.compile_both(plan, program)
     compiling, done = time.perf_counter() - began, 0
     state = build.first_state(plan, program, init, 0)

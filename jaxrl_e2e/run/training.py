@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import jax
 
 from jaxrl_e2e import settings
-from jaxrl_e2e.errors import RunError, UsageError
+from jaxrl_e2e.errors import UsageError
 from jaxrl_e2e.program.mesh import name_of
 from jaxrl_e2e.run import (
     announce,
@@ -18,6 +18,7 @@ from jaxrl_e2e.run import (
     cluster,
     directory,
     dry_run,
+    files,
     hardware,
     snapshot,
     weights,
@@ -47,7 +48,7 @@ def train(
     variant: Variant | None = None,
 ) -> Outcome:
     variant = variant or Variant()
-    options = Options(**settings.read_all(Options, given))
+    options = settings.make(Options, given)
     folder = Path(options.run_dir).expanduser().absolute() if options.run_dir else None
     with contextlib.ExitStack() as held:
         stopper = held.enter_context(Stopper(options.max_minutes))
@@ -114,7 +115,7 @@ def train(
         progress.metrics, progress.compile_seconds = metrics, progress.compile_seconds + compiling
         if stored:  # Only now is it certain that the run can go on as asked.
             cluster.by_leader(lambda: _reopen(plan, program, folder, checkpoint))
-        with _writing(folder):
+        with files.writing(folder):
             interludes = [
                 held.enter_context(contextlib.closing(interlude))
                 for interlude in variant.interludes(
@@ -144,7 +145,7 @@ def _agreed(make: Callable[[], Plan]) -> Plan:
 
 def _if_finished(folder: Path, steps: int) -> dict[str, Any] | None:
     """The summary, unless the run was cut off between its last save and writing that."""
-    result = cluster.by_leader(lambda: directory.read_json(folder / directory.SUMMARY)) or {}
+    result = cluster.by_leader(lambda: files.read_json(folder / directory.SUMMARY)) or {}
     return result if (result.get("status"), result.get("steps")) == ("finished", steps) else None
 
 
@@ -155,16 +156,6 @@ def _checkpoint(folder: Path) -> Checkpoint | None:
 
     chosen = cluster.by_leader(choose)
     return chosen and Checkpoint(folder / checkpoints.FOLDER / chosen[0], *chosen[1:])
-
-
-@contextlib.contextmanager
-def _writing(folder: Path) -> Any:
-    try:
-        yield
-    except OSError as error:
-        raise RunError(
-            f"{folder} cannot be written: {error.strerror}. Nothing was lost."
-        ) from error
 
 
 def _write_config(plan: Plan, program: Any, folder: Path) -> None:
@@ -182,13 +173,13 @@ def _write_config(plan: Plan, program: Any, folder: Path) -> None:
             "processes": jax.process_count(),
         },
     }
-    with _writing(folder):
-        directory.write_json(folder / directory.CONFIG, plan.facts | plan.flags | used)
+    with files.writing(folder):
+        files.write_json(folder / directory.CONFIG, plan.facts | plan.flags | used)
 
 
 def _reopen(plan: Plan, program: Any, folder: Path, checkpoint: Checkpoint | None) -> None:
     _write_config(plan, program, folder)
-    with _writing(folder):
+    with files.writing(folder):
         (folder / directory.SUMMARY).unlink(missing_ok=True)
         if checkpoint is not None:
             checkpoints.set_aside_after(folder, int(checkpoint.path.name))

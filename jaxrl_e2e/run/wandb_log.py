@@ -7,10 +7,11 @@ from typing import Any
 from jaxrl_e2e.errors import UsageError, require
 from jaxrl_e2e.run import cluster
 from jaxrl_e2e.run.console import warn
-from jaxrl_e2e.run.logs import BOARD_MEMBERS, Row
+from jaxrl_e2e.run.logs import Row
 from jaxrl_e2e.run.loop import Interlude, Loop
 from jaxrl_e2e.run.plan import Plan
 from jaxrl_e2e.run.summary import iqm
+from jaxrl_e2e.run.tensorboard import MEMBERS
 
 
 class WandbLog(Interlude):
@@ -53,7 +54,7 @@ class WandbLog(Interlude):
             if known:
                 entry[name] = iqm(list(known.values()))
             if len(rows) > 1:
-                entry |= {f"member_{m}/{name}": x for m, x in known.items() if m < BOARD_MEMBERS}
+                entry |= {f"member_{m}/{name}": x for m, x in known.items() if m < MEMBERS}
         try:
             self._run.log(entry)
         except Exception as error:

@@ -82,9 +82,8 @@ def read_source(source: str, warn: Callable[[str], None]) -> Weights:
                 return {name: file[name] for name in file if name.startswith((PARAMS, MOMENTS))}
         except (OSError, ValueError, EOFError, zipfile.BadZipFile) as error:
             raise UsageError(f"--init_from={source} cannot be read: {error}.") from error
-    folder, _, member = (
-        (source, "", "0") if Path(source).exists() or "@" not in source else source.rpartition("@")
-    )
+    whole = Path(source).exists() or "@" not in source
+    folder, member = (source, "0") if whole else source.rsplit("@", 1)
     directory.read_config(Path(folder))
     return portable(of_run(Path(folder), "last", warn), member)
 
@@ -105,8 +104,7 @@ def average(
             raise UsageError(
                 f"--init_from={source} has another network: {name.removeprefix(PARAMS + '.')} is "
                 f"{theirs.get(name, 'absent')} there and {wanted.get(name, 'absent')} here. Use "
-                "the "
-                "same agent, --network and --hidden_sizes, on an env with the same spaces."
+                "the same agent, --network and --hidden_sizes, on an env with the same spaces."
             )
         if any(name.startswith(f"{MOMENTS}.observation") for name in weights) != normalized:
             flag = "--nonormalize_obs" if normalized else "--normalize_obs"

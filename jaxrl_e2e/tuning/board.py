@@ -9,7 +9,7 @@ from typing import Any
 from jaxrl_e2e.errors import require
 from jaxrl_e2e.run import flagfiles
 from jaxrl_e2e.run.console import number, table
-from jaxrl_e2e.tuning.study import FINISHED, PRUNED
+from jaxrl_e2e.tuning.study import FINISHED, PRUNED, RUNNING
 
 Row = Mapping[str, Any]
 
@@ -58,16 +58,19 @@ class Board:
             self._live = require("rich.live", "search").Live(transient=True, auto_refresh=False)
             self._live.start()
 
+    @property
+    def is_live(self) -> bool:
+        return self._live is not None
+
     def show(self, rows: Sequence[Row], progress: Mapping[int, Row], measure: str | None) -> None:
         """`progress` has what is known of this machine's running trials, by number."""
-        if self._live is not None:
-            running = [{**row, **progress.get(row["trial"], {})} for row in rows if _runs(row)]
-            ended = ranked([row for row in rows if not _runs(row)], self._minimize)
-            shown = [*running, *ended][: max(shutil.get_terminal_size().lines - 6, 4)]
-            text = trial_table(shown, self._names, measure)
-            text += f"\n\n{len(ended)} of {self._total} trials have ended. {tally(ended)}"
-            lines = require("rich.text", "search").Text(text, no_wrap=True, overflow="ellipsis")
-            self._live.update(lines, refresh=True)
+        running = [{**row, **progress.get(row["trial"], {})} for row in rows if _runs(row)]
+        ended = ranked([row for row in rows if not _runs(row)], self._minimize)
+        shown = [*running, *ended][: max(shutil.get_terminal_size().lines - 6, 4)]
+        text = trial_table(shown, self._names, measure)
+        text += f"\n\n{len(ended)} of {self._total} trials have ended. {tally(ended)}"
+        lines = require("rich.text", "search").Text(text, no_wrap=True, overflow="ellipsis")
+        self._live.update(lines, refresh=True)
 
     def ended(self, row: Row, rows: Sequence[Row]) -> None:
         if self._live is None and not self._silent:
@@ -84,4 +87,4 @@ class Board:
 
 
 def _runs(row: Row) -> bool:
-    return row["status"] == "running"
+    return row["status"] == RUNNING

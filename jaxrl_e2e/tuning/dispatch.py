@@ -4,14 +4,14 @@ from pathlib import Path
 from typing import Any
 
 from jaxrl_e2e.errors import RunError, UsageError
-from jaxrl_e2e.run import directory
+from jaxrl_e2e.run import directory, files
 from jaxrl_e2e.run.console import warn
 from jaxrl_e2e.run.stopping import Stopper
 from jaxrl_e2e.run.summary import PER_STEP, RETURN
 from jaxrl_e2e.tuning import board
 from jaxrl_e2e.tuning.crew import Crew
 from jaxrl_e2e.tuning.space import Space
-from jaxrl_e2e.tuning.study import FAILURES, FINISHED, INVALID, PRUNED, Study, Trial
+from jaxrl_e2e.tuning.study import FAILURES, FINISHED, INVALID, PRUNED, RUNNING, Study, Trial
 
 FIRST_FEW = 3  # If this many fail alike before any other has ended, the fault is not in the draw.
 
@@ -35,13 +35,14 @@ class Dispatcher:
                         break
                     busy[worker] = trial
                     self._order(worker, trial.flags, trial.folder)
-                shown.show(self._study.rows(), progress, self._study.measure)
+                if shown.is_live:
+                    shown.show(self._study.rows(), progress, self._study.measure)
                 if not busy:
                     return
                 worker, message = self._hear()
                 if worker not in busy:
                     continue
-                if message["status"] == "running":
+                if message["status"] == RUNNING:
                     self._crew.tell(worker, self._study.report(busy[worker], message["curves"]))
                     curve = message["curves"][self._study.measure or PER_STEP]
                     progress[busy[worker].number] = {"status": f"{10 * len(curve)}%"}
@@ -57,7 +58,7 @@ class Dispatcher:
     def once(self, flags: dict[str, Any], folder: Path) -> dict[str, Any]:
         """One run outside the study, to its end."""
         self._order(0, flags, folder)
-        while (heard := self._hear())[0] != 0 or heard[1]["status"] == "running":
+        while (heard := self._hear())[0] != 0 or heard[1]["status"] == RUNNING:
             if heard[0] == 0:
                 self._crew.tell(0, False)
         return self._judged(heard[1])
@@ -77,7 +78,8 @@ class Dispatcher:
         return heard
 
     def _order(self, worker: int, drawn: dict[str, Any], folder: Path) -> None:
-        folder.parent.mkdir(exist_ok=True)
+        with files.writing(self._folder):
+            folder.parent.mkdir(exist_ok=True)
         flags = (
             self._space.fixed | drawn | self._crew.seats[worker].flags | {"run_dir": str(folder)}
         )
@@ -117,13 +119,10 @@ class Dispatcher:
 
     def publish(self) -> list[dict[str, Any]]:
         """Write the trials that have ended, and return all."""
-        with directory.claimed(self._folder, patience=60):
+        with directory.shared(self._folder):
             rows = self._study.rows()
-            ended = (row for row in rows if row["status"] != "running")
-            try:
-                directory.write_lines(self._folder / directory.TRIALS, ended)
-            except OSError as error:
-                raise RunError(f"{self._folder} cannot be written: {error.strerror}.") from error
+            ended = (row for row in rows if row["status"] != RUNNING)
+            files.write_lines(self._folder / directory.TRIALS, ended)
         return rows
 
     def _give_up_if_hopeless(self, rows: list[dict[str, Any]]) -> None:

@@ -9,10 +9,9 @@ import jax
 import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
 
-from jaxrl_e2e.errors import RunError
 from jaxrl_e2e.program.breeding import breed
 from jaxrl_e2e.program.state import State
-from jaxrl_e2e.run import build, cluster, directory, logs
+from jaxrl_e2e.run import build, cluster, directory, files, logs
 from jaxrl_e2e.run.console import number
 from jaxrl_e2e.run.logs import Row
 from jaxrl_e2e.run.loop import Interlude, Loop
@@ -46,8 +45,8 @@ class Generations(Interlude):
             self._rows = [
                 row for row in logs.read_rows(start.folder) if since < row["step"] <= step
             ]
-            lineage = directory.read_lines(self._path, "step")
-            directory.write_lines(self._path, (row for row in lineage if row["step"] <= step))
+            lineage = files.read_lines(self._path, "step")
+            files.write_lines(self._path, (row for row in lineage if row["step"] <= step))
         self._sharding = NamedSharding(start.program.mesh, PartitionSpec("member"))
         given = (
             self.arrays[_PARENT],
@@ -150,10 +149,7 @@ class Generations(Interlude):
         return measure, np.where(cause > 0, np.nan, scores)
 
     def _append(self, lineage: list[Row]) -> None:
-        try:
-            with open(self._path, "ab") as file:
-                file.writelines(map(directory.line, lineage))
-                file.flush()
-                os.fsync(file.fileno())
-        except OSError as error:
-            raise RunError(f"{self._path} cannot be written: {error.strerror}.") from error
+        with files.writing(self._start.folder), open(self._path, "ab") as file:
+            file.writelines(map(files.line, lineage))
+            file.flush()
+            os.fsync(file.fileno())

@@ -70,7 +70,7 @@ class Population(Variant):
                 if value != old.get(name):
                     raise resuming.changed(name, old.get(name, stored.get(name)), value)
             self._ranges = ranges.parse_all(known, before["ranges"])
-            self._evolution = Evolution(**settings.read_all(Evolution, before))
+            self._evolution = settings.make(Evolution, before)
         middles = {name: own.at(0.5) for name, own in self._ranges.items()}
         return {**given, **middles, "num_seeds": self._evolution.population}
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from jaxrl_e2e import usercode
 from jaxrl_e2e.errors import UsageError, unknown
-from jaxrl_e2e.run import directory, flagfiles
+from jaxrl_e2e.run import files, flagfiles
 from jaxrl_e2e.settings import Setting
 
 KINDS = ("uniform", "loguniform", "choice")
@@ -124,4 +124,4 @@ def _value(setting: Setting, text: str) -> Any:
     value = setting.read(text)
     if isinstance(value, tuple):
         raise UsageError(f"--{setting.name}: {text} is not one value.")
-    return usercode.absolute(value) if isinstance(value, str) else directory.plain(value)
+    return usercode.absolute(value) if isinstance(value, str) else files.plain(value)

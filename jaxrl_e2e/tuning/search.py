@@ -10,14 +10,14 @@ import jax
 
 from jaxrl_e2e import settings
 from jaxrl_e2e.errors import RunError, UsageError, require, without_passwords
-from jaxrl_e2e.run import cluster, directory, flagfiles
+from jaxrl_e2e.run import cluster, directory, files, flagfiles
 from jaxrl_e2e.run.console import Console, number, table, warn
 from jaxrl_e2e.run.options import OPERATING, Options
 from jaxrl_e2e.run.stopping import Stopper
 from jaxrl_e2e.tuning import board, crew, space
 from jaxrl_e2e.tuning.dispatch import Dispatcher
 from jaxrl_e2e.tuning.space import Space
-from jaxrl_e2e.tuning.study import FINISHED, Study
+from jaxrl_e2e.tuning.study import FINISHED, RUNNING, Study
 
 BEST = "best.flags"
 SHOWN = 10  # Trials in the closing table, unless they are a grid's.
@@ -30,7 +30,7 @@ def search(
     agent_flags: Callable[[str], Mapping[str, Any]],
 ) -> str:
     """Returns the status: finished or stopped. `texts` are the ranges."""
-    options = Options(**settings.read_all(Options, given))
+    options = settings.make(Options, given)
     folder = Path(options.run_dir).expanduser().absolute() if options.run_dir else None
     stored = directory.stored_config(folder, "search") if folder else None
     if not cluster.backend_started():  # Accelerators are for the workers.
@@ -50,7 +50,7 @@ def search(
         folder, study = _open(wanted, folder)
         console.say(_overview(wanted, len(seats), platform, folder))
         dispatcher = Dispatcher(wanted, study, workers, folder, stopper)
-        if ended := [row for row in dispatcher.publish() if row["status"] != "running"]:
+        if ended := [row for row in dispatcher.publish() if row["status"] != RUNNING]:
             console.say(f"Resuming: {len(ended)} trials have ended ({board.tally(ended)}).")
         names, minimize = list(wanted.ranges), wanted.search.minimize
         shown = board.Board(names, wanted.trials, minimize, options.quiet)
@@ -64,15 +64,16 @@ def _open(wanted: Space, folder: Path | None) -> tuple[Path, Study]:
     if url:  # A wrong URL leaves no folder behind.
         Study(wanted, Path(), home)
     folder = folder or Path(directory.new_folder(wanted.fixed.get("env", "grid"), "search"))
-    with directory.claimed(folder, patience=60):
+    with directory.shared(folder):
         stored = directory.stored_config(folder, "search")  # Another machine may have been first.
         home = stored["id"] if stored else home
         facts = {"format": directory.FORMAT, "command": "search", "id": home}
         config = facts | wanted.config() | {"storage": url and without_passwords(url)}
-        if not stored:
-            directory.write_json(folder / directory.CONFIG, config)
+        if not stored:  # First, or a kill would leave a folder that is not a run's.
+            files.write_json(folder / directory.CONFIG, config)
         study = Study(wanted, folder, home)
-        directory.write_json(folder / directory.CONFIG, config)
+        if stored:  # Only once the study has accepted the flags.
+            files.write_json(folder / directory.CONFIG, config)
         (folder / directory.SUMMARY).unlink(missing_ok=True)
     return folder, study
 
@@ -99,9 +100,9 @@ def _conclude(
     if best:
         flags = {n: v for n, v in (wanted.fixed | best["flags"]).items() if n not in OPERATING}
         heading = f"# Trial {best['trial']}: {study.measure} {best['score']} in the search."
-        with directory.claimed(folder, patience=60), directory.replacing(folder / BEST) as partial:
+        with directory.shared(folder), files.replacing(folder / BEST) as partial:
             partial.write_text("\n".join([heading, *flagfiles.lines_of(flags), ""]), "utf-8")
-    elsewhere = sum(row["status"] == "running" for row in rows)
+    elsewhere = sum(row["status"] == RUNNING for row in rows)
     lock = None if elsewhere or dispatcher.stopping else study.lock("winner")
     if lock is None and not dispatcher.stopping:
         console.say("Other machines are still at work. The last of them runs the winner again.")
@@ -111,8 +112,8 @@ def _conclude(
         lock.release()
     status = "stopped" if dispatcher.stopping else "finished" if best else "failed"
     summary = {"format": directory.FORMAT, "status": status, "measure": study.measure}
-    with directory.claimed(folder, patience=60):
-        directory.write_json(folder / directory.SUMMARY, summary | {"best": best})
+    with directory.shared(folder):
+        files.write_json(folder / directory.SUMMARY, summary | {"best": best})
     if dispatcher.stopping:
         again = " --storage=..." * bool(wanted.search.storage)
         console.say(f"Stopped by {dispatcher.stopping} and saved.")

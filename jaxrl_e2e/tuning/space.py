@@ -16,7 +16,7 @@ from jaxrl_e2e import settings, usercode
 from jaxrl_e2e.agents import catalog
 from jaxrl_e2e.envs import lookup
 from jaxrl_e2e.errors import UsageError, unknown
-from jaxrl_e2e.run import build, directory, presets, resuming
+from jaxrl_e2e.run import build, files, presets, resuming
 from jaxrl_e2e.run.options import OPERATING, PLACEMENT, Options
 from jaxrl_e2e.run.plan import Plan, find_agent, resolve
 from jaxrl_e2e.settings import setting
@@ -142,7 +142,7 @@ def _as_json(fixed: dict[str, Any], known: Mapping[str, settings.Setting]) -> di
     }
     if "init_from" in fixed:
         code["init_from"] = [Path(p).expanduser().absolute() for p in fixed["init_from"]]
-    return directory.plain(fixed | code)
+    return files.plain(fixed | code)
 
 
 def _refuse_changes(stored: dict[str, Any], new: Mapping[str, Any]) -> None:

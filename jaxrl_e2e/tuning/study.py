@@ -18,14 +18,8 @@ from jaxrl_e2e.tuning.ranges import Range
 from jaxrl_e2e.tuning.space import Space
 
 JOURNAL, FOLDER = "study.jsonl", "trials"
-FINISHED, PRUNED, DIVERGED, CRASHED, INVALID = (
-    "finished",
-    "pruned",
-    "diverged",
-    "crashed",
-    "invalid",
-)
-FAILURES = (DIVERGED, CRASHED, INVALID)
+RUNNING, FINISHED, PRUNED = "running", "finished", "pruned"
+FAILURES = DIVERGED, CRASHED, INVALID = "diverged", "crashed", "invalid"
 Curves = Mapping[str, list[float | None]]  # By measure: the score at each tenth of a trial.
 
 
@@ -99,7 +93,7 @@ class Study:
 
     def next(self) -> Trial | None:
         """A trial that was cut off, or else a new one; None once all have been taken."""
-        with directory.claimed(self._folder, patience=60), self._reaching():
+        with directory.shared(self._folder), self._reaching():
             taken = self._study.get_trials(deepcopy=False)
             unclaimed = None if self._space.search.storage else self._home
             for old in taken:
@@ -168,14 +162,14 @@ class Study:
         """Every trial of every machine. One that has not ended is `running`."""
         with self._reaching():
             taken = self._study.get_trials(deepcopy=False)[: self._space.trials]
-        blank: dict[str, Any] = {"status": "running", "flags": {}, "score": None, "run_dir": None}
+        blank: dict[str, Any] = {"status": RUNNING, "flags": {}, "score": None, "run_dir": None}
         rows = []
         for trial in taken:
             row = {"trial": trial.number, **blank, **trial.user_attrs.get("row", {})}
             if trial.user_attrs.get("home") == self._home:  # The folder may have moved.
                 row["run_dir"] = os.path.join(self._folder, FOLDER, str(trial.number))
             ended = trial.state.is_finished()
-            rows.append(row if ended else row | {"status": "running", "score": None})
+            rows.append(row if ended else row | {"status": RUNNING, "score": None})
         return rows
 
 

@@ -13,7 +13,7 @@ import numpy as np
 from jaxrl_e2e import usercode
 from jaxrl_e2e.errors import RunError, UsageError
 from jaxrl_e2e.program.sharded import ShardedProgram
-from jaxrl_e2e.run import directory, logs, training
+from jaxrl_e2e.run import directory, files, logs, training
 from jaxrl_e2e.run.logs import Row, rounded
 from jaxrl_e2e.run.loop import Interlude
 from jaxrl_e2e.run.plan import Plan
@@ -83,7 +83,7 @@ class Trials(Variant):
             return {"status": INVALID, "cause": str(error)}
         except Exception as error:
             traceback.print_exc()
-            summary = directory.read_json(folder / directory.SUMMARY)
+            summary = files.read_json(folder / directory.SUMMARY)
             if not summary or any(m["status"] == "ok" for m in summary["members"]):
                 cause = str(error) if isinstance(error, RunError) else usercode.summarize(error)
                 return {"status": CRASHED, "cause": cause}

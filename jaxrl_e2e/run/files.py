@@ -1,0 +1,107 @@
+"""Strict JSON files, written whole or not at all."""
+
+import contextlib
+import json
+import math
+import os
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from jaxrl_e2e import usercode
+from jaxrl_e2e.errors import RunError
+
+
+def plain(value: Any) -> Any:
+    """A value as strict JSON holds it."""
+    if (
+        isinstance(value, np.ndarray | np.generic)
+        or hasattr(value, "__jax_array__")
+        or hasattr(value, "tolist")
+    ):
+        value = value.tolist()
+    if isinstance(value, dict):
+        return {str(key): plain(part) for key, part in value.items()}
+    if isinstance(value, list | tuple):
+        return [plain(part) for part in value]
+    if isinstance(value, float):
+        return value if math.isfinite(value) else None
+    if isinstance(value, os.PathLike):
+        return str(value)
+    return value if isinstance(value, str | int | None) else usercode.name_of(value)
+
+
+@contextlib.contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """A path to write to, which takes the place of `path` only once it is whole."""
+    partial = path.with_name(f".{path.name}.partial")
+    try:
+        yield partial
+        with open(partial, "r+b") as file:
+            os.fsync(file.fileno())
+        os.replace(partial, path)
+    finally:
+        with contextlib.suppress(OSError):
+            partial.unlink()
+
+
+def write_json(path: Path, value: Any) -> None:
+    with replacing(path) as partial:
+        partial.write_text(json.dumps(plain(value), indent=1) + "\n", encoding="utf-8")
+
+
+def read_json(path: Path) -> Any:
+    """None if the file is missing or damaged."""
+    try:
+        return json.loads(path.read_bytes())
+    except (OSError, ValueError):
+        return None
+
+
+def line(row: Mapping[str, Any]) -> bytes:
+    return json.dumps(row, allow_nan=False).encode() + b"\n"
+
+
+def write_lines(path: Path, rows: Iterable[Mapping[str, Any]]) -> None:
+    with replacing(path) as partial, open(partial, "wb") as file:
+        file.writelines(map(line, rows))
+
+
+def read_lines(path: Path, *keys: str) -> Iterator[dict[str, Any]]:
+    """The whole rows. A line that a crash cut off, or that is being written, is left out."""
+    if path.exists():
+        with open(path, "rb") as file:
+            for text in file:
+                try:
+                    row = json.loads(text)
+                except ValueError:
+                    continue
+                if isinstance(row, dict) and all(key in row for key in keys):
+                    yield row
+
+
+@contextlib.contextmanager
+def output(flag: str, path: Path) -> Iterator[Path]:
+    """`replacing`, for a file that a flag names."""
+    try:
+        with replacing(path) as partial:
+            yield partial
+    except OSError as error:
+        raise RunError(
+            f"--{flag}={path} could not be written: {error.strerror or error}. Any earlier file "
+            "there is intact."
+        ) from error
+
+
+@contextlib.contextmanager
+def writing(folder: Path) -> Iterator[None]:
+    """One message for a full disk, or whatever else stops a write to a run's own files."""
+    try:
+        yield
+    except OSError as error:
+        raise RunError(
+            f"{folder} cannot be written: {error.strerror or error}. What it holds is intact. "
+            "Mend that, and run the same command again."
+        ) from error
