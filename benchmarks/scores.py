@@ -22,10 +22,12 @@ RUNS = {
     "ppo_acrobot": dict(env="Acrobot-v1", num_seeds=8),
     "ppo_mountaincar": dict(env="MountainCar-v0", num_seeds=8, total_steps="1M"),
     "ppo_pendulum": dict(env="Pendulum-v1", num_seeds=4),
-    **{
-        f"ppo_{game.lower()}": dict(env=f"{game}-MinAtar", num_seeds=2)
-        for game in ("Asterix", "Breakout", "Freeway", "SpaceInvaders")
-    },
+    "ppo_asterix": dict(env="Asterix-MinAtar", num_seeds=6, preset="ppo_minatar_reactive"),
+    "ppo_breakout": dict(env="Breakout-MinAtar", num_seeds=6),
+    "ppo_freeway": dict(env="Freeway-MinAtar", num_seeds=6),
+    "ppo_spaceinvaders": dict(
+        env="SpaceInvaders-MinAtar", num_seeds=6, preset="ppo_minatar_reactive"
+    ),
     "ppo_halfcheetah": dict(env="envpool/HalfCheetah-v4", num_seeds=3),
     "ppo_hopper": dict(env="envpool/Hopper-v4", num_seeds=2),
     "ppo_pong": dict(preset="ppo_pong", num_seeds=2, log_every=10_240),
@@ -37,10 +39,7 @@ RUNS = {
     "pqn_cartpole": dict(env="CartPole-v1", agent="pqn", num_seeds=8),
     "pqn_breakout": dict(env="Breakout-MinAtar", agent="pqn"),
     "ppo_cartpole_bfloat16": dict(env="CartPole-v1", num_seeds=8, precision="bfloat16"),
-    "ppo_breakout_short": dict(env="Breakout-MinAtar", num_seeds=2, total_steps="2M"),
-    "ppo_breakout_bfloat16": dict(
-        env="Breakout-MinAtar", num_seeds=2, total_steps="2M", precision="bfloat16"
-    ),
+    "ppo_breakout_bfloat16": dict(env="Breakout-MinAtar", num_seeds=2, precision="bfloat16"),
     "ppo_snake": dict(env="jumanji/Snake-v1", total_steps="200k"),
     "ppo_doorkey": dict(env="navix/Navix-DoorKey-5x5-v0", total_steps="200k"),
     "ppo_spread": dict(env="mpe2.simple_spread_v4:parallel_env", total_steps="100k", gamma=0.9),
@@ -70,7 +69,7 @@ def show(name, run):
     scores = np.array([member[measure_of(summary["members"])] for member in summary["members"]])
     middle, low, high = iqm_band([scores[:, None]])[:, 0]
     interval = f"{number(low)} to {number(high)}" if np.isfinite(low) else ""
-    cells = [f"`{name}`", count(summary["steps"]), number(middle), interval]
+    cells = [f"`{name}`", count(summary["steps"]), str(len(scores)), number(middle), interval]
     cells += [", ".join(map(number, scores)), f"{summary['seconds']:.0f} s"]
     print(f"| {' | '.join(cells)} |", flush=True)
     if name.endswith("_pong"):
@@ -82,6 +81,6 @@ def show(name, run):
 if __name__ == "__main__":
     if unknown := set(sys.argv[1:]) - set(RUNS):
         sys.exit(f"Unknown names {sorted(unknown)}. Choose from {', '.join(RUNS)}.")
-    print("| Name | Steps | IQM | 95% interval | Each seed | Training |\n|---|---|---|---|---|---|")
+    print("| Name | Steps | Seeds | IQM | 95% interval | Each seed | Time |\n" + "|---" * 7 + "|")
     for name in sys.argv[1:] or RUNS:
         show(name, rl.train(**RUNS[name], run_dir=f"runs/scores/{name}", quiet=True))
