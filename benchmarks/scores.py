@@ -28,8 +28,8 @@ RUNS = {
     "ppo_spaceinvaders": dict(
         env="SpaceInvaders-MinAtar", num_seeds=6, preset="ppo_minatar_reactive"
     ),
-    "ppo_halfcheetah": dict(env="envpool/HalfCheetah-v4", num_seeds=3),
-    "ppo_hopper": dict(env="envpool/Hopper-v4", num_seeds=2),
+    "ppo_halfcheetah": dict(env="envpool/HalfCheetah-v4", num_seeds=6),
+    "ppo_hopper": dict(env="envpool/Hopper-v4", num_seeds=6),
     "ppo_pong": dict(preset="ppo_pong", num_seeds=2, log_every=10_240),
     "impala_cartpole": dict(env="CartPole-v1", agent="impala", num_seeds=8),
     "impala_pong": dict(preset="impala_pong", log_every=10_240),

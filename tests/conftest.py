@@ -1,14 +1,16 @@
 """Four CPU devices, and a compiler that does not optimise: compiling is most of the suite."""
 
+import gc
 import importlib.metadata
 import os
 import tempfile
 
 import pytest
 
+gc.set_threshold(50_000)  # As the binary does.
 os.environ.setdefault("JAX_NUM_CPU_DEVICES", "4")
 os.environ.setdefault("JAX_DEFAULT_MATMUL_PRECISION", "highest")
-_flags = "--xla_backend_optimization_level=0"
+_flags = "--xla_backend_optimization_level=0 --xla_cpu_parallel_codegen_split_count=1"
 if importlib.metadata.version("jaxlib").startswith("0.10."):  # Later ones lack the flag.
     _flags += " --xla_cpu_use_fusion_emitters=false"
 # Some tests start JAX before the product can add this, and must still match its subprocesses.

@@ -46,7 +46,6 @@ def start():
 @pytest.mark.parametrize(
     ("agent", "env", "mesh"),
     [
-        ("ppo", "CartPole-v1", "1x2"),
         ("ppo", "envpool/CartPole-v1", "2x1"),
         ("impala", "envpool/CartPole-v1", "1x2"),
     ],

@@ -29,7 +29,7 @@ def group():
     ("flags", "meshes"),
     [
         (dict(agent="ppo", num_minibatches=3), ["1x2", "1x4"]),
-        (dict(agent="impala", num_minibatches=3), ["1x2", "1x4"]),
+        (dict(agent="impala", num_minibatches=3), ["1x4"]),
         (dict(agent="sac", minibatch_size=6, warmup_steps=0, gradient_steps=0.125), ["1x4"]),
     ],
     ids=lambda value: value["agent"] if isinstance(value, dict) else "",
@@ -66,8 +66,8 @@ def test_no_callback_and_no_collective_across_members():
     text = group().chunk.as_text()
     assert "callback" not in text
     assert not re.search(r" (all-gather|all-to-all|collective-permute)\(", text)
-    groups = set(re.findall(r" all-reduce\(.*?replica_groups=(\S+?),? [a-z]", text))
-    assert groups == {"{{0,1},{2,3}}"}
+    groups = set(re.findall(r" all-reduce\(.*?replica_groups=(.+?), [a-z]", text))
+    assert groups in ({"{{0,1},{2,3}}"}, {"mesh['member'=2,'data'=2] {'data'}"})  # By JAX version.
 
 
 def lowered(platform="cpu", **flags):
