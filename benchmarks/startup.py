@@ -13,7 +13,7 @@ with tempfile.TemporaryDirectory() as cache:
             flags = ["--env=CartPole-v1", "--log_every=1", "--quiet", f"--run_dir={folder}"]
             began, rows = time.perf_counter(), Path(folder, "metrics.jsonl")
             with subprocess.Popen(
-                [sys.executable, "-m", "jaxrl_e2e.experiments.train", *flags],
+                [sys.executable, "-m", "jaxrl_e2e.experiments.main", "train", *flags],
                 env=os.environ | {"XDG_CACHE_HOME": cache},
             ) as process:
                 while process.poll() is None and not (rows.exists() and rows.stat().st_size):

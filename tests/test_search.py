@@ -1,3 +1,4 @@
+import errno
 import json
 import os
 import signal
@@ -24,6 +25,15 @@ KNOWN = settings.describe(rl.PPO) | settings.describe(Options)
 
 def trials():
     return lines("s/trials.jsonl")
+
+
+def test_a_full_disk_is_one_message(monkeypatch):
+    def full(*_):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setattr(os, "fsync", full)
+    with pytest.raises(rl.RunError, match="s cannot be written: No space left"):
+        search.main(arguments(FLAGS))
 
 
 def test_failures_are_recorded_and_a_killed_search_resumes_to_a_winner(capsys):

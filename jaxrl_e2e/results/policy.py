@@ -34,28 +34,39 @@ class Policy:
         self._decide = jax.jit(self._decision, static_argnums=3)
         self._value = jax.jit(lambda params, inputs: model(params, inputs).value[0])
 
-    def act(self, obs: Any, greedy: bool = True, **extras: Any) -> Any:
+    def act(
+        self, obs: Any, greedy: bool = True, *, action_mask: Any = None, agent_index: Any = None
+    ) -> Any:
         """Actions that the env accepts: the likeliest, or with `greedy=False` a sample."""
         if self._model.network.memory_width:
             raise UsageError(
                 "This policy has memory, so use `action, carry = policy.step(obs, carry)`, with "
                 "carry=None at the start of an episode."
             )
-        return self.step(obs, None, greedy, **extras)[0]
+        return self.step(obs, None, greedy, action_mask=action_mask, agent_index=agent_index)[0]
 
     def step(
-        self, obs: Any, carry: Any = None, greedy: bool = True, first: Any = False, **extras: Any
+        self,
+        obs: Any,
+        carry: Any = None,
+        greedy: bool = True,
+        *,
+        first: Any = False,
+        action_mask: Any = None,
+        agent_index: Any = None,
     ) -> tuple[Any, Any]:
         """Actions and the next carry. Start with None; `first` restarts some rows of a batch."""
-        inputs, single = self._inputs(obs, carry, first, **extras)
+        inputs, single = self._inputs(obs, carry, first, action_mask, agent_index, acting=True)
         seed = np.uint32(0 if greedy else self._seeds.integers(2**32))
         action, carry = self._decide(self._params, inputs, seed, bool(greedy))
         action = spaces.cast_action(self._model.head.space, action)
         return action[0] if single else action, carry
 
-    def value(self, obs: Any, carry: Any = None, **extras: Any) -> Any:
+    def value(
+        self, obs: Any, carry: Any = None, *, action_mask: Any = None, agent_index: Any = None
+    ) -> Any:
         """The critic's estimate of the discounted return, in the env's units of reward."""
-        inputs, single = self._inputs(obs, carry, False, acting=False, **extras)
+        inputs, single = self._inputs(obs, carry, False, action_mask, agent_index, acting=False)
         scaler = self._model.scalers.get("reward")
         value = np.asarray(self._value(self._params, inputs) / (scaler.scale if scaler else 1))
         return value[0] if single else value
@@ -69,13 +80,7 @@ class Policy:
         return head.to_env(action[0]), None if memory is None else memory[0]
 
     def _inputs(
-        self,
-        obs: Any,
-        carry: Any,
-        first: Any,
-        acting: bool = True,
-        action_mask: Any = None,
-        agent_index: Any = None,
+        self, obs: Any, carry: Any, first: Any, action_mask: Any, agent_index: Any, acting: bool
     ) -> tuple[Inputs, bool]:
         mask = spaces.find_mask(obs) if action_mask is None else action_mask
         if self._indexed:

@@ -51,10 +51,9 @@ def record(
 
     frames = env.inner.frames(list(each(0))) or from_observations(env, list(each(1)))
     rate = env.inner.frame_rate or (10 if len(frames[0]) < 32 else 30)  # Grid games are slower.
+    write = _write_mp4 if path.suffix.lower() == ".mp4" else _write_gif
     with files.output("video", path) as partial:
-        (_write_mp4 if path.suffix.lower() == ".mp4" else _write_gif)(
-            frames[:length], rate, partial
-        )
+        write(frames[:length], rate, partial)
     ending = f", cut at {steps:,} steps" * bool(played.cut[0, 0])
     print(f"{path}: member {member}, {length} frames, return {played.returns[0, 0]:.6g}{ending}\n")
 

@@ -11,6 +11,8 @@ from jaxrl_e2e.run.options import OPERATING
 from jaxrl_e2e.run.plan import resolve
 from jaxrl_e2e.types import Array, Tree
 
+_NOT_TAKEN = {*OPERATING, "seed", "init_from"} - {"env_workers", "env_timeout"}
+
 
 class Program:
     """`init` and `update`, to jit, vmap or scan. It has no mesh, and writes no files.
@@ -24,10 +26,7 @@ class Program:
     """
 
     def __init__(self, env: Any, agent: Any = "ppo", *, env_params: Any = None, **flags: Any):
-        for name in flags.keys() & {*OPERATING, "seed", "init_from"} - {
-            "env_workers",
-            "env_timeout",
-        }:
+        for name in flags.keys() & _NOT_TAKEN:
             raise UsageError(f"A Program does not take {name}. Use rl.train, or seed it in init().")
         env = env if env_params is None else (env, env_params)
         self._plan = plan = resolve({"env": env, "agent": agent, **flags})
@@ -65,18 +64,14 @@ class Program:
 
     def _step(self, pair: Tree) -> tuple[Tree, dict[str, Array]]:
         (done, state), update = pair, self._update
-        state = update(
-            state.cleared(True), update.clock(done, jnp.float32(self._plan.schedule_updates))
-        )
-        sums = dict(
-            zip(update.shapes.metrics, jnp.moveaxis(state.members.sums.high, 0, 2), strict=True)
-        )
+        clock = update.clock(done, jnp.float32(self._plan.schedule_updates))
+        state = update(state.cleared(True), clock)
+        table = jnp.moveaxis(state.members.sums.high, 0, 2)  # [metrics, 2, members]
+        sums = dict(zip(update.shapes.metrics, table, strict=True))
         metrics = {
             name: x / weight for name, (x, weight) in sums.items() if name not in logs.UNLISTED
         }
-        metrics["episodes"] = (sums["episode_return"][1] // self._plan.env.num_agents).astype(
-            jnp.int32
-        )
+        metrics["episodes"] = jnp.int32(sums["episode_return"][1] // self._plan.env.num_agents)
         metrics["diverged"] = state.members.cause > 0
         if self._plan.num_members == 1:
             metrics = {name: x[0] for name, x in metrics.items()}
