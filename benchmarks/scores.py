@@ -22,12 +22,10 @@ RUNS = {
     "ppo_acrobot": dict(env="Acrobot-v1", num_seeds=8),
     "ppo_mountaincar": dict(env="MountainCar-v0", num_seeds=8, total_steps="1M"),
     "ppo_pendulum": dict(env="Pendulum-v1", num_seeds=4),
-    "ppo_asterix": dict(env="Asterix-MinAtar", num_seeds=6, preset="ppo_minatar_reactive"),
+    "ppo_asterix": dict(preset="ppo_asterix", num_seeds=6),
     "ppo_breakout": dict(env="Breakout-MinAtar", num_seeds=6),
     "ppo_freeway": dict(env="Freeway-MinAtar", num_seeds=6),
-    "ppo_spaceinvaders": dict(
-        env="SpaceInvaders-MinAtar", num_seeds=6, preset="ppo_minatar_reactive"
-    ),
+    "ppo_spaceinvaders": dict(preset="ppo_spaceinvaders", num_seeds=6),
     "ppo_halfcheetah": dict(env="envpool/HalfCheetah-v4", num_seeds=6),
     "ppo_hopper": dict(env="envpool/Hopper-v4", num_seeds=6),
     "ppo_pong": dict(preset="ppo_pong", num_seeds=2, log_every=10_240),
