@@ -58,7 +58,7 @@ def full_name(env: Any) -> str:
     if "Did you mean" not in message:
         message = f"Unknown env '{env}'. Name one such as CartPole-v1, or your own as file.py:attr."
     if "envpool" in absent and re.search(r"-v\d+$", env):
-        message += f" Atari and MuJoCo come with EnvPool. {install_hint('envpool')}"
+        message += f" If it is an Atari or MuJoCo env, it needs EnvPool. {install_hint('envpool')}"
     raise UsageError(message)
 
 

@@ -13,8 +13,6 @@ os.environ.setdefault("JAX_DEFAULT_MATMUL_PRECISION", "highest")
 _flags = "--xla_backend_optimization_level=0 --xla_cpu_parallel_codegen_split_count=1"
 if importlib.metadata.version("jaxlib").startswith("0.10."):  # Later ones lack the flag.
     _flags += " --xla_cpu_use_fusion_emitters=false"
-# Some tests start JAX before the product can add this, and must still match its subprocesses.
-_flags += " --xla_backend_extra_options=xla_cpu_small_while_loop_byte_threshold=131072"
 os.environ.setdefault("XLA_FLAGS", _flags)
 if "JAX_COMPILATION_CACHE_DIR" not in os.environ:  # Parallel workers and subprocesses share it.
     _cache = tempfile.TemporaryDirectory(ignore_cleanup_errors=True)
@@ -25,6 +23,13 @@ if "JAX_COMPILATION_CACHE_DIR" not in os.environ:  # Parallel workers and subpro
 @pytest.fixture(autouse=True)
 def in_empty_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+
+
+def pytest_configure():
+    """Some tests start JAX before the product can, and must still match its subprocesses."""
+    from jaxrl_e2e.run import hardware
+
+    hardware.add_xla_flags()
 
 
 def pytest_addoption(parser):

@@ -5,6 +5,7 @@ import shutil
 import signal
 import socket
 import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -138,6 +139,27 @@ def test_cores_respect_affinity_and_container_limits(quota, cores, monkeypatch, 
     monkeypatch.setattr(hardware, "CGROUP", tmp_path)
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(6), raising=False)
     assert hardware.usable_cores() == cores
+
+
+def test_how_long_a_device_waits_for_another_is_ours_to_set():
+    """XLA's own limit of a minute is too long for a test, so ours is lowered until it shows."""
+    code = """
+import resource, time, jax, numpy as np
+from jaxrl_e2e.run import hardware, options
+resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+hardware.XLA_FLAGS |= {name: 1 for name in hardware.XLA_FLAGS if name.endswith("seconds")}
+mesh = jax.sharding.Mesh(hardware.start(options.Placement(devices=2, platform="cpu")), "data")
+def slow(x):
+    time.sleep(10 * int(x[0]))
+    return x
+def step(x):
+    return jax.lax.psum(jax.pure_callback(slow, x, x), "data")
+step = jax.shard_map(step, mesh=mesh, in_specs=jax.P("data"), out_specs=jax.P(), check_vma=False)
+print(jax.jit(step)(np.arange(2, dtype=np.int32)))
+"""
+    plain = os.environ | {"XLA_FLAGS": ""}
+    result = subprocess.run([sys.executable, "-c", code], env=plain, capture_output=True, text=True)
+    assert "of 1 seconds exceeded" in result.stderr, result.stderr
 
 
 def test_device_ids_are_obeyed():

@@ -64,7 +64,7 @@ def test_chunk_length_changes_nothing():
 
 def test_no_callback_and_no_collective_across_members():
     text = group().chunk.as_text()
-    assert "callback" not in text
+    assert not re.search(r'custom_call_target="[^"]*callback', text)
     assert not re.search(r" (all-gather|all-to-all|collective-permute)\(", text)
     groups = set(re.findall(r" all-reduce\(.*?replica_groups=(.+?), [a-z]", text))
     assert groups in ({"{{0,1},{2,3}}"}, {"mesh['member'=2,'data'=2] {'data'}"})  # By JAX version.

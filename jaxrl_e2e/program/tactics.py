@@ -23,9 +23,6 @@ ONE_THREAD = {
     "xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED",
     "xla_disable_hlo_passes": "cpu-parallel-task-assigner",
 }
-# XLA:CPU makes one kernel of a loop that touches fewer bytes than this in each turn, which saves
-# dispatching its dozens of small operations. It can be set only for the whole process.
-SMALL_LOOPS = "--xla_backend_extra_options=xla_cpu_small_while_loop_byte_threshold=131072"
 YNNPACK = "xla_cpu_experimental_ynn_fusion_type"  # Which operations go to that library.
 
 
@@ -40,8 +37,7 @@ def tactics_for(model: Model, weights: int, slots: int) -> Tactics:
         return Tactics(False, False, max(2**27 // inputs, 1), least, min(least, 1024), {})
     # Slices keep the activations in the cache.
     most = max(2**17 // inputs, 64) if convolves else min(max(2**16 // inputs, 128), 512)
-    # By default XLA aborts when one device waits 40 s for another, as for a slow simulator.
-    options: dict[str, Any] = {"xla_cpu_collective_call_terminate_timeout_seconds": 10**6}
+    options: dict[str, Any] = {}
     if "optimization_level" not in os.environ.get("XLA_FLAGS", ""):
         options["xla_backend_optimization_level"] = 1  # As fast to run, and faster to compile.
     if 0 < slots * work < 2 * 10**5:  # A loop that calls YNNPACK cannot become one kernel.

@@ -11,11 +11,19 @@ import jax
 import psutil
 
 from jaxrl_e2e.errors import UsageError, install_hint
-from jaxrl_e2e.program.tactics import SMALL_LOOPS
 from jaxrl_e2e.run import cluster
 from jaxrl_e2e.run.options import Placement
 
 CGROUP = Path("/sys/fs/cgroup")
+XLA_FLAGS = {  # As options of one compilation, XLA accepts these and ignores them.
+    # XLA:CPU makes one kernel of a loop that touches fewer bytes than this in each turn, which
+    # saves dispatching its dozens of small operations.
+    "xla_backend_extra_options": "xla_cpu_small_while_loop_byte_threshold=131072",
+    # It would abort once a device has waited a minute for another: for a slow simulator, say, or
+    # because the process was suspended.
+    "xla_cpu_collective_call_warn_stuck_timeout_seconds": 10**6,
+    "xla_cpu_collective_call_terminate_timeout_seconds": 10**6,
+}
 
 
 def _limits(*names: str) -> list[list[str]]:
@@ -49,6 +57,13 @@ def memory_per_device(devices: list[Any]) -> float:
     return min([psutil.virtual_memory().total, *(int(words[0]) for words in limits)]) / len(devices)
 
 
+def add_xla_flags() -> None:
+    """The user's own values stand."""
+    given = os.environ.get("XLA_FLAGS", "")
+    added = (f"--{name}={value}" for name, value in XLA_FLAGS.items() if name not in given)
+    os.environ["XLA_FLAGS"] = " ".join([given, *added]).strip()
+
+
 def configure(placement: Placement) -> bool:
     """Set what only counts before JAX's backend starts. False if it already has."""
     count, ids = placement.devices, placement.device_ids
@@ -62,9 +77,10 @@ def configure(placement: Placement) -> bool:
             jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.2)
     if cluster.backend_started():
         return False
-    if "xla_backend_extra_options" not in (flags := os.environ.get("XLA_FLAGS", "")):
-        os.environ["XLA_FLAGS"] = f"{flags} {SMALL_LOOPS}".strip()
-    chosen = jax.config.values["jax_num_cpu_devices"] > 0 or "device_count" in flags
+    add_xla_flags()
+    chosen = (
+        jax.config.values["jax_num_cpu_devices"] > 0 or "device_count" in os.environ["XLA_FLAGS"]
+    )
     if count or ids or not chosen:  # XLA gives each CPU device a thread of its own.
         cores = 1 + max(ids) if ids else count or usable_cores()
         jax.config.update("jax_num_cpu_devices", cores)
