@@ -67,7 +67,7 @@ def board_rows(run_dir):
 
 
 def board_steps(run_dir):
-    return [row["step"] for row in board_rows(run_dir)]
+    return [row["step"] for row in board_rows(run_dir) if "entropy" in row]
 
 
 def test_tensorboard_gets_huge_steps_and_values_and_any_name():
