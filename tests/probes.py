@@ -122,3 +122,16 @@ class Uneven(rl.DeviceEnv):
 
     def step_one(self, left, action, key):
         return left - 1, rl.TimeStep(jnp.full((5, 5), 5 * (left - 1)), 1.0, left == 1)
+
+
+class Solver(rl.DeviceEnv):
+    """Pays the solution of 2 x = 1, from a system large enough for jaxlib to share out."""
+
+    observation_space = rl.Discrete(2)
+    action_space = rl.Discrete(2)
+
+    def reset_one(self, key):
+        return 2 * jnp.eye(64), rl.TimeStep(0)
+
+    def step_one(self, state, action, key):
+        return state, rl.TimeStep(action, jnp.linalg.solve(state, jnp.ones(64))[action])

@@ -7,6 +7,7 @@ import jax
 from jax import lax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
+from jaxrl_e2e.program.linalg import in_small_batches
 from jaxrl_e2e.program.state import PARTITION, State
 from jaxrl_e2e.program.update import Update
 from jaxrl_e2e.types import Array, Tree
@@ -29,7 +30,11 @@ class ShardedProgram:
     def spread(self, f: Callable[..., State], specs: Tree, donate: bool = False) -> Any:
         # check_vma would reject envs and callbacks, and sum gradients a second time.
         mapped = jax.shard_map(
-            f, mesh=self.mesh, in_specs=specs, out_specs=PARTITION, check_vma=False
+            in_small_batches(f),
+            mesh=self.mesh,
+            in_specs=specs,
+            out_specs=PARTITION,
+            check_vma=False,
         )
         return jax.jit(
             mapped,

@@ -78,7 +78,7 @@ class Update:
             member = Member(seed, hyper, learner, jnp.int32(0), jnp.int32(0), sums)
             return member, blank if agent.policy_lag else None, agent.init_replay(blank)
 
-        # In turn: a batched QR, as in orthogonal weights, deadlocks when every core holds a device.
+        # In turn, so that a seed's first weights are the same to the bit in any group.
         members, pending, replay = per.each(one, seed, hyper, timestep, memory, in_turn=True)
         return State(members, actors, pending, replay)
 

@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxrl_e2e.errors import UsageError
+from jaxrl_e2e.program.linalg import in_small_batches
 from jaxrl_e2e.run import build, logs
 from jaxrl_e2e.run.options import OPERATING
 from jaxrl_e2e.run.plan import resolve
@@ -35,7 +36,8 @@ class Program:
         if bridge := build.bridge_of(plan):
             bridge.raising = True
         self.steps_per_update, self.num_updates = plan.batch_size, plan.updates
-        self._jitted_init, self._jitted_update = jax.jit(self._init), jax.jit(self._step)
+        self._jitted_init = jax.jit(in_small_batches(self._init))
+        self._jitted_update = jax.jit(in_small_batches(self._step))
 
     def init(self, seed: int | Array = 0) -> Tree:
         """An opaque state, from an integer seed."""

@@ -13,6 +13,7 @@ from jaxrl_e2e import spaces
 from jaxrl_e2e.envs.standard import Standard
 from jaxrl_e2e.errors import RunError
 from jaxrl_e2e.networks.heads import DiscreteHead, head_for
+from jaxrl_e2e.program.linalg import in_small_batches
 from jaxrl_e2e.types import Array, TimeStep, Tree
 
 _BLOCK = 32  # Steps per call; memory does not grow with the length of the check.
@@ -31,10 +32,14 @@ class RandomPlayer:
 
     def __init__(self, env: Standard, envs: int):
         self._env, self._envs, self._head = env, envs, head_for(env.action_space)
-        self._reset = jax.jit(lambda key: env.reset(jax.random.split(key, envs)))
-        self._block = jax.jit(
-            lambda carry, key: lax.scan(self._step, carry, jax.random.split(key, _BLOCK))
-        )
+        self._reset = jax.jit(in_small_batches(self._start))
+        self._block = jax.jit(in_small_batches(self._steps))
+
+    def _start(self, key: Array) -> Tree:
+        return self._env.reset(jax.random.split(key, self._envs))
+
+    def _steps(self, carry: Tree, key: Array) -> Tree:
+        return lax.scan(self._step, carry, jax.random.split(key, _BLOCK))
 
     def _step(self, carry: Tree, key: Array) -> Tree:
         (state, timestep), head, keys = carry, self._head, jax.random.split(key, self._envs + 1)

@@ -18,6 +18,7 @@ from jaxrl_e2e.envs.standard import Standard
 from jaxrl_e2e.errors import RunError
 from jaxrl_e2e.networks.model import Model
 from jaxrl_e2e.program import members as per
+from jaxrl_e2e.program.linalg import in_small_batches
 from jaxrl_e2e.program.rollout import Carry, Rollout
 from jaxrl_e2e.program.state import Member
 from jaxrl_e2e.run import hardware
@@ -61,7 +62,8 @@ class Player:
     ):
         self._env, self._agent, self._model = env, agent.replace(rollout_length=BLOCK), model
         self._greedy, self._limit, self._watch = greedy, limit, watch
-        self._reset, self._block = jax.jit(self._start), jax.jit(self._steps)
+        self._reset = jax.jit(in_small_batches(self._start))
+        self._block = jax.jit(in_small_batches(self._steps))
 
     def play(
         self,
