@@ -119,7 +119,7 @@ def lines(path):
 def write_run(folder, returns, diverged=(), finished=True, **flags):
     """A run directory whose returns are [member, log point], with 100 steps between points."""
     count, steps = len(returns), 100 * returns.shape[1]
-    config = json.loads((TESTS / "format_1" / "config.json").read_text())
+    config = json.loads((TESTS / "format_1" / "train" / "config.json").read_text())
     config |= dict(num_seeds=count, seed=0, total_steps=steps, gamma=0.99) | flags
     Path(folder).mkdir(parents=True)
     files.write_json(Path(folder, "config.json"), config)

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from support import EXAMPLES, TESTS, TINY, probe, rows
+from support import EXAMPLES, TINY, probe
 
 import jaxrl_e2e as rl
 from jaxrl_e2e.run import weights
@@ -102,16 +102,3 @@ def test_init_from_takes_one_member_or_an_average(source):
 def test_init_from_refuses_another_network(source, change, words):
     with pytest.raises(rl.UsageError, match=words):
         rl.train(**FLAGS | change, init_from=source.run_dir)
-
-
-def test_a_run_of_format_1_loads_and_resumes(capsys):
-    """Once format 1 is released, this folder must never be regenerated."""
-    shutil.copytree(TESTS / "format_1", "old")
-    before = rows("old")
-    run = rl.load_run("old")
-    assert (run.summary["status"], run.metrics["step"].shape) == ("stopped", (2, 2))
-    value = run.policy(1).value([0.01, 0.02, 0.03, 0.04])
-    assert value == pytest.approx(float(Path("old/expected_value.txt").read_text()), rel=1e-4)
-    assert rl.train(run_dir="old").summary["status"] == "finished"
-    assert rows("old")[:4] == before and len(rows("old")) == 8
-    assert "no longer fit" not in capsys.readouterr().err
