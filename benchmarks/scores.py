@@ -28,7 +28,9 @@ RUNS = {
     "ppo_spaceinvaders": dict(preset="ppo_spaceinvaders", num_seeds=6),
     "ppo_halfcheetah": dict(env="envpool/HalfCheetah-v4", num_seeds=6),
     "ppo_hopper": dict(env="envpool/Hopper-v4", num_seeds=6),
-    "ppo_pong": dict(preset="ppo_pong", num_seeds=2, log_every=10_240),
+    # One seed at a time, since the minutes until +18 are those of a seed with every core.
+    "ppo_pong": dict(preset="ppo_pong", log_every=10_240),
+    "ppo_pong_seed_1": dict(preset="ppo_pong", seed=1, log_every=10_240),
     "impala_cartpole": dict(env="CartPole-v1", agent="impala", num_seeds=8),
     "impala_pong": dict(preset="impala_pong", log_every=10_240),
     "sac_pendulum": dict(env="Pendulum-v1", agent="sac", num_seeds=4),
@@ -37,7 +39,7 @@ RUNS = {
     "pqn_cartpole": dict(env="CartPole-v1", agent="pqn", num_seeds=8),
     "pqn_breakout": dict(env="Breakout-MinAtar", agent="pqn"),
     "ppo_cartpole_bfloat16": dict(env="CartPole-v1", num_seeds=8, precision="bfloat16"),
-    "ppo_breakout_bfloat16": dict(env="Breakout-MinAtar", num_seeds=2, precision="bfloat16"),
+    "ppo_breakout_bfloat16": dict(env="Breakout-MinAtar", num_seeds=6, precision="bfloat16"),
     "ppo_snake": dict(env="jumanji/Snake-v1", total_steps="200k"),
     "ppo_doorkey": dict(env="navix/Navix-DoorKey-5x5-v0", total_steps="200k"),
     "ppo_spread": dict(env="mpe2.simple_spread_v4:parallel_env", total_steps="100k", gamma=0.9),
@@ -47,6 +49,20 @@ RUNS = {
     "constellation_device": dict(
         env=f"{ORBITS}/on_device.py:Constellation", total_steps="50k", gamma=0.9
     ),
+}
+
+
+PUBLIC = {  # Quoted, not rerun. docs/benchmarks.md says how the protocols differ.
+    "ppo_cartpole": "CleanRL 490",
+    "ppo_acrobot": "CleanRL -86",
+    "ppo_mountaincar": "RL Zoo -110",
+    "ppo_asterix": "gymnax 15",
+    "ppo_breakout": "gymnax 28; PureJaxRL about 40",
+    "ppo_freeway": "gymnax 58",
+    "ppo_spaceinvaders": "gymnax 131; PureJaxRL 168",
+    "ppo_halfcheetah": "CleanRL 1,443",
+    "ppo_hopper": "CleanRL 2,383",
+    "ppo_pong": "rl_games: +18 at 850k",
 }
 
 
@@ -68,17 +84,26 @@ def show(name, run):
     middle, low, high = iqm_band([scores[:, None]])[:, 0]
     interval = f"{number(low)} to {number(high)}" if np.isfinite(low) else ""
     cells = [f"`{name}`", count(summary["steps"]), str(len(scores)), number(middle), interval]
-    cells += [", ".join(map(number, scores)), f"{summary['seconds']:.0f} s"]
+    cells += [", ".join(map(number, scores)), f"{summary['seconds']:.0f} s", PUBLIC.get(name, "")]
     print(f"| {' | '.join(cells)} |", flush=True)
-    if name.endswith("_pong"):
-        for means, steps in zip(last_games(run), run.metrics["step"], strict=True):
-            reached = {f"+{x}": steps[means >= x][:1].tolist() for x in (10, 18)}
-            print(f"  The last 20 games: {means[-1]:.1f}. The first step at each score: {reached}")
+    if "_pong" in name:
+        (means,), (steps,), (seconds,) = (
+            last_games(run),
+            run.metrics["step"],
+            run.metrics["seconds"],
+        )
+        print(f"  The last 20 games: {means[-1]:.1f}")
+        for score in (10, 18):
+            for first in np.flatnonzero(means >= score)[:1]:
+                print(
+                    f"  First at +{score}: {count(int(steps[first]))} steps, {seconds[first]:.0f} s"
+                )
 
 
 if __name__ == "__main__":
     if unknown := set(sys.argv[1:]) - set(RUNS):
         sys.exit(f"Unknown names {sorted(unknown)}. Choose from {', '.join(RUNS)}.")
-    print("| Name | Steps | Seeds | IQM | 95% interval | Each seed | Time |\n" + "|---" * 7 + "|")
+    print("| Name | Steps | Seeds | IQM | 95% interval | Each seed | Time | Public |")
+    print("|---" * 8 + "|")
     for name in sys.argv[1:] or RUNS:
         show(name, rl.train(**RUNS[name], run_dir=f"runs/scores/{name}", quiet=True))
