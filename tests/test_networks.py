@@ -1,3 +1,5 @@
+import dataclasses
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -6,7 +8,7 @@ import scipy.stats
 
 import jaxrl_e2e as rl
 from jaxrl_e2e.agents import sac
-from jaxrl_e2e.networks import conv, heads
+from jaxrl_e2e.networks import conv, heads, torsos
 from jaxrl_e2e.run import plan
 from jaxrl_e2e.types import Inputs
 
@@ -48,6 +50,21 @@ def test_bfloat16_is_for_the_torso_alone():
     assert {x.dtype.name for x in jax.tree.leaves(traced.out_info)} == {"float32"}
     products = [e for e in traced.jaxpr.eqns if e.primitive.name == "dot_general"]
     assert [e.outvars[0].aval.dtype.name for e in products] == ["bfloat16", "float32", "float32"]
+
+
+@pytest.mark.parametrize(("shape", "rows"), [((10, 10, 1), 64), ((1,), 30_000)])
+def test_a_bias_gradient_counts_every_pixel_and_row_in_bfloat16(shape, rows):
+    model, inputs, _ = model_of(rl.Box(0, 1, shape), precision="bfloat16", activation="tanh")
+    torso = torsos.Torso(dataclasses.replace(model.network.architecture, hidden_sizes=(2,)))
+    inputs = inputs._replace(observation=jnp.zeros((1, rows, *shape)))  # Where tanh' is one.
+    params = jax.tree.map(
+        lambda x: jnp.full_like(x, x.ndim > 1), torso.init(jax.random.key(0), inputs)
+    )
+    gradient = jax.jit(jax.grad(lambda p: torso.apply(p, inputs)[0].sum()))(params)["params"]
+    # In bfloat16, 256 + 1 is 256.
+    assert set(gradient["Dense_0"]["bias"].tolist()) == {rows}
+    if len(shape) == 3:
+        assert set(gradient["Conv_0"]["bias"].tolist()) == {rows * 8 * 8 * 2}
 
 
 def test_several_masked_choices_sample_as_their_probabilities_say():

@@ -26,11 +26,12 @@ class Conv(nn.Module):
     def __call__(self, x: Array) -> Array:
         shape = (self.size, self.size, x.shape[-1], self.features)
         kernel = self.param("kernel", HIDDEN_INIT, shape).astype(self.dtype)
-        bias = self.param("bias", nn.initializers.zeros, (self.features,)).astype(self.dtype)
+        bias = self.param("bias", nn.initializers.zeros, (self.features,))
         rim = (self.size // 2,) * 2 if self.same else (0, 0)
         x = jnp.pad(x.astype(self.dtype), ((0, 0), rim, rim, (0, 0)))
         convolve = cpu_conv if self.platform == "cpu" else stock_conv
-        return convolve(x, kernel, self.stride) + bias
+        # The bias stays float32. Summed over pixels in bfloat16, its gradient would stop growing.
+        return (convolve(x, kernel, self.stride) + bias).astype(self.dtype)
 
 
 def stock_conv(x: Array, kernel: Array, stride: int) -> Array:

@@ -65,6 +65,12 @@ def fitting_network(observation_space: spaces.Space) -> str:
     return "nature" if side >= SMALLEST_IMAGE["nature"] else "cnn" if side >= 5 else "mlp"
 
 
+def _all_but_the_bias(*operands: Any, **_: Any) -> list[Any]:
+    """A dense layer computes in its input's type. The bias stays float32, as a `Conv`'s does."""
+    x, kernel, bias = operands
+    return [x, kernel.astype(x.dtype), bias]
+
+
 class Torso(nn.Module):
     """Maps prepared inputs, and optionally an action, to [T, N, features] and the next memory."""
 
@@ -86,7 +92,8 @@ class Torso(nn.Module):
         parts += [] if action is None else [action]
         x = jnp.concatenate([part.reshape(rows, -1).astype(arch.dtype) for part in parts], -1)
         for size in arch.hidden_sizes:
-            x = self._activate(nn.Dense(size, dtype=arch.dtype, kernel_init=HIDDEN_INIT)(x))
+            dense = nn.Dense(size, kernel_init=HIDDEN_INIT, promote_dtype=_all_but_the_bias)
+            x = self._activate(dense(x).astype(arch.dtype))
         x, memory = x.reshape(*lead, -1), None
         if arch.memory != "none":
             x, memory = Memory(arch.memory, arch.memory_size, arch.dtype)(x, inputs)
