@@ -40,6 +40,8 @@ def tactics_for(model: Model, weights: int, slots: int) -> Tactics:
     options: dict[str, Any] = {}
     if "optimization_level" not in os.environ.get("XLA_FLAGS", ""):
         options["xla_backend_optimization_level"] = 1  # As fast to run, and faster to compile.
+    if not convolves:  # Use AVX-512 where the CPU has it. Beside convolutions it gains nothing.
+        options["xla_cpu_prefer_vector_width"] = 512
     if 0 < slots * work < 2 * 10**5:  # A loop that calls YNNPACK cannot become one kernel.
         options[YNNPACK] = ""
     elif convolves:  # Eigen's convolutions are faster, but its transposed products far slower.
