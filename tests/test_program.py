@@ -86,6 +86,16 @@ def test_all_reduces_do_not_grow_with_depth_and_it_lowers_for_cuda():
     assert shallow.count("stablehlo.all_reduce") == deep.count("stablehlo.all_reduce") > 0
 
 
+@pytest.mark.parametrize("agent", ["ppo", "impala", "sac", "pqn"])
+def test_every_agent_lowers_for_tpu_with_bfloat16_convolutions(agent, monkeypatch):
+    update = build.single_update
+    monkeypatch.setattr(build, "single_update", lambda planned, _: update(planned, "tpu"))
+    flags = dict(env="Breakout-MinAtar", network="cnn", precision="bfloat16", mesh="1x4")
+    text = lowered("tpu", agent=agent, **flags)
+    assert set(re.findall(r"stablehlo\.convolution.*x(\w+)>$", text, re.M)) == {"bf16"}
+    assert "stablehlo.all_reduce" in text and "stablehlo.all_gather" not in text
+
+
 def test_a_run_traces_its_update_once(monkeypatch):
     traces, original = [], build.Update.__call__
     monkeypatch.setattr(build.Update, "__call__", lambda *a: traces.append(1) or original(*a))
