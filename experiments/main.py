@@ -6,6 +6,7 @@ import sys
 
 import jaxrl_e2e
 from jaxrl_e2e.errors import unknown
+from jaxrl_e2e.subprocesses import GC_THRESHOLD
 
 COMMANDS = {
     "train": "Train one or many members, or resume a run",
@@ -24,7 +25,7 @@ def main() -> None:
     command = sys.argv[1] if len(sys.argv) > 1 else None
     if command in COMMANDS:
         del sys.argv[1]
-        gc.set_threshold(50_000)  # By default, collecting takes a tenth of start-up.
+        gc.set_threshold(GC_THRESHOLD)
         importlib.import_module(f"jaxrl_e2e.experiments.{command}").run()
     elif command == "--version":
         print(jaxrl_e2e.__version__)

@@ -76,6 +76,10 @@ def unknown(kind: str, name: str, known: Iterable[str], prefix: str = "") -> Usa
     return UsageError(f"Unknown {kind} '{prefix}{name}'. {hint}")
 
 
+def first_line(error: BaseException) -> str:
+    return str(error).strip().partition("\n")[0]
+
+
 def require(module: str, extra: str) -> ModuleType:
     """Import an optional dependency, or say how to install it."""
     try:

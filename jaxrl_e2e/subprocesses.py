@@ -5,6 +5,7 @@ A worker is a module of this package, so the user's script is never imported aga
 """
 
 import contextlib
+import gc
 import os
 import signal
 import subprocess
@@ -12,7 +13,7 @@ import sys
 import threading
 import time
 from collections.abc import Mapping, Sequence
-from typing import BinaryIO, cast
+from typing import Any, BinaryIO, NamedTuple, cast
 
 from jaxrl_e2e import streams
 
@@ -25,6 +26,15 @@ _MATH_LIBRARIES = [
     "NUMBA_NUM",
 ]
 CLOSING_SECONDS = 2  # For a worker to close its envs.
+GC_THRESHOLD = 50_000  # With Python's own, collecting takes a tenth of the time to trace a program.
+
+
+class Share(NamedTuple):
+    """What one training process gets: its cores, its environment variables and its flags."""
+
+    cores: list[int]
+    environment: dict[str, str]
+    flags: dict[str, Any]
 
 
 class Worker:
@@ -90,6 +100,13 @@ def describe_exit(code: int) -> str:
         names = {int(known): known.name for known in signal.Signals}  # Real-time ones have none.
         return f"was killed by {names.get(-code, f'signal {-code}')}"
     return f"exited with status {code}"
+
+
+def prepare_to_train(cores: Sequence[int]) -> None:
+    """In a worker, before it imports JAX, which sizes its threads by the cores that it may use."""
+    gc.set_threshold(GC_THRESHOLD)
+    if hasattr(os, "sched_setaffinity"):
+        os.sched_setaffinity(0, cores)
 
 
 def connect_to_parent() -> tuple[BinaryIO, BinaryIO]:

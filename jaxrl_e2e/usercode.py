@@ -14,7 +14,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from jaxrl_e2e.errors import UsageError, unknown
+from jaxrl_e2e.errors import UsageError, first_line, unknown
 
 IN_MEMORY = "<python> "  # Starts the stored name of an object that no reference can reach.
 _modules: dict[tuple[Path, str], ModuleType] = {}
@@ -153,7 +153,7 @@ def summarize(error: BaseException) -> str:
     """An exception from a user's code in one line, with the place where it was raised."""
     if isinstance(error, SystemExit):
         return f"it called sys.exit({error.code!r}){place_of(error)}"
-    return f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}{place_of(error)}"
+    return f"{type(error).__name__}: {first_line(error)}{place_of(error)}"
 
 
 def is_installed(file: str) -> bool:

@@ -8,7 +8,9 @@ import tempfile
 import psutil
 import pytest
 
-gc.set_threshold(50_000)  # As the binary does.
+from jaxrl_e2e.subprocesses import GC_THRESHOLD
+
+gc.set_threshold(GC_THRESHOLD)
 os.environ.setdefault("JAX_NUM_CPU_DEVICES", "4")
 os.environ.setdefault("JAX_DEFAULT_MATMUL_PRECISION", "highest")
 _flags = "--xla_backend_optimization_level=0 --xla_cpu_parallel_codegen_split_count=1"

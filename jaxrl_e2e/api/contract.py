@@ -25,7 +25,7 @@ from jaxrl_e2e.envs.device import DeviceEnv
 from jaxrl_e2e.errors import UsageError
 from jaxrl_e2e.evaluation.policy import Policy
 from jaxrl_e2e.evaluation.transitions import Rollout
-from jaxrl_e2e.program.members import take_member
+from jaxrl_e2e.program.members import index_tree
 from jaxrl_e2e.program.state import CAUSES, Member
 from jaxrl_e2e.program.update import Update
 from jaxrl_e2e.settings import Values
@@ -139,7 +139,7 @@ def _updates(config: Config, update: Update) -> tuple[np.ndarray, Member]:
         return first.members, jax.lax.fori_loop(0, _UPDATES, step, first).members
 
     mapped = jax.jit(with_cpu_rewrites(jax.vmap(run, axis_name="data")))
-    pair = take_member(mapped(jnp.arange(update.axes.data)), (0, 0))
+    pair = index_tree(mapped(jnp.arange(update.axes.data)), (0, 0))
     before, after = (np.asarray(ravel_pytree(x.learner.params)[0]) for x in pair)
     return after - before, pair[1]
 

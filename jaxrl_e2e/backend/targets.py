@@ -12,7 +12,7 @@ from unittest import mock
 import jax
 from jax.experimental import topologies
 
-from jaxrl_e2e.errors import UsageError, install_hint
+from jaxrl_e2e.errors import UsageError, first_line, install_hint
 
 MOST_CARDS = 256
 
@@ -120,7 +120,7 @@ def _tpu_chips(target: str) -> list[jax.Device]:
     except Exception as error:
         raise UsageError(
             f"--target={target} is not a topology that the compiler knows. Write it as v5e:2x4 or "
-            f"v4:2x2x1. ({str(error).partition(chr(10))[0]})"
+            f"v4:2x2x1. ({first_line(error)})"
         ) from error
 
 

@@ -6,7 +6,7 @@ import shlex
 import jax
 
 from jaxrl_e2e.backend.tuning import CompilerOptions
-from jaxrl_e2e.errors import UsageError
+from jaxrl_e2e.errors import UsageError, first_line
 
 DETERMINISTIC: CompilerOptions = {"xla_gpu_deterministic_ops": True}
 # By default a loop's body is a CUDA graph, but the host drives the loop. Collectives stay out of
@@ -37,6 +37,5 @@ def check(options: CompilerOptions) -> None:
         jax.jit(lambda x: x).lower(0).compile(options)
     except (RuntimeError, TypeError, ValueError) as error:
         raise UsageError(
-            f"XLA refuses --xla_options: {str(error).partition(chr(10))[0]}. Correct it, or leave "
-            "the flag out."
+            f"XLA refuses --xla_options: {first_line(error)}. Correct it, or leave the flag out."
         ) from error

@@ -17,7 +17,7 @@ from jaxrl_e2e.agents.base import Agent, critic_paths
 from jaxrl_e2e.evaluation.trained import Trained
 from jaxrl_e2e.networks import frames
 from jaxrl_e2e.networks.model import Model
-from jaxrl_e2e.program.members import select_envs, take_member
+from jaxrl_e2e.program.members import index_tree, select_envs
 from jaxrl_e2e.types import Array, Clock, Inputs, Tree
 
 
@@ -95,7 +95,7 @@ class Acting:
                     lambda _, to, x: x.astype(to.stored_dtype), space, pushed
                 )
         first = None if memory is None else first
-        return take_member(Inputs(observation, given.action_mask, first, memory), None)
+        return index_tree(Inputs(observation, given.action_mask, first, memory), None)
 
     def step(
         self, params: Tree, given: PolicyInput, key: Array | None = None
@@ -110,7 +110,7 @@ class Acting:
         if given.carry is None:
             return action, None
         _, holds, counts, *stack = self._widths
-        parts = [] if memory is None else [self.model.flatten_memory(take_member(memory, 0))]
+        parts = [] if memory is None else [self.model.flatten_memory(index_tree(memory, 0))]
         parts += ([action] if holds else []) + [jnp.ones(rows)] * counts
         parts += [x[0] for x in jax.tree.leaves(inputs.observation)] if stack else []
         carry = jnp.concatenate([x.reshape(rows, -1).astype(jnp.float32) for x in parts], 1)

@@ -17,7 +17,7 @@ from jaxrl_e2e.backend import resources
 from jaxrl_e2e.backend.rewrites import with_cpu_rewrites
 from jaxrl_e2e.backend.tuning import CompilerOptions
 from jaxrl_e2e.errors import RunError
-from jaxrl_e2e.program.members import env_params, flatten, reset_keys, take_member, unflatten
+from jaxrl_e2e.program.members import env_params, flatten, index_tree, reset_keys, unflatten
 from jaxrl_e2e.program.rollout import Randomness, Rollout, RolloutCarry
 from jaxrl_e2e.program.state import Member
 from jaxrl_e2e.program.team_rollout import rollout_of
@@ -101,7 +101,7 @@ class Player:
         )
         for first in range(0, count, group):
             chosen = np.minimum(np.arange(first, first + group), count - 1)
-            some = jax.device_put(take_member(members, chosen), device)
+            some = jax.device_put(index_tree(members, chosen), device)
             for begun in range(0, episodes, envs):
                 wave = self._wave(some, np.arange(begun, begun + envs, dtype=np.int32))
                 for whole, part in zip(results, wave, strict=True):

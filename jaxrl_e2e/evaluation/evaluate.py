@@ -22,7 +22,7 @@ from jaxrl_e2e.envs.wrappers import StandardEnv
 from jaxrl_e2e.errors import RunError, UsageError
 from jaxrl_e2e.evaluation import episodes, matches, statistics, trained, video
 from jaxrl_e2e.formatting import number, table
-from jaxrl_e2e.program.members import take_member
+from jaxrl_e2e.program.members import index_tree
 from jaxrl_e2e.program.state import Member
 from jaxrl_e2e.settings import Json, setting
 from jaxrl_e2e.storage import directory, file_names, files, weights
@@ -109,7 +109,7 @@ def play(run: trained.Trained, options: Options, flags: Evaluation, device: jax.
     with contextlib.closing(open_env(run, source, env_options)) as env:
         agent, model, members = run.policies
         player_arguments = agent, model, flags.greedy, flags.max_episode_steps, device.platform
-        members = take_member(members, chosen)
+        members = index_tree(members, chosen)
         width, total = flags.num_envs or episodes.default_width(env), len(chosen) * flags.episodes
         width = env.envs_per_simulator if adapters.is_live(source) else width
         with tqdm.tqdm(
@@ -158,7 +158,7 @@ def _opponent(
             "cannot play in one env."
         )
     agent, model, members = other.policies
-    return agent, model, take_member(members, [weights.check_member(other.arrays, member)] * count)
+    return agent, model, index_tree(members, [weights.check_member(other.arrays, member)] * count)
 
 
 def _by_team(env: StandardEnv, returns: np.ndarray) -> list[Json]:

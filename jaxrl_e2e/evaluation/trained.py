@@ -17,7 +17,7 @@ from jaxrl_e2e.errors import UsageError
 from jaxrl_e2e.networks.model import Model
 from jaxrl_e2e.program import normalizers
 from jaxrl_e2e.program.initial import state_shapes
-from jaxrl_e2e.program.members import bind, take_member
+from jaxrl_e2e.program.members import bind, index_tree
 from jaxrl_e2e.program.state import Member
 from jaxrl_e2e.settings import Json
 from jaxrl_e2e.storage import directory, stored_policy, teams, weights
@@ -68,7 +68,7 @@ class Trained:
         return agents, models, self.members._replace(learner=learners)
 
     def member(self, number: int) -> BoundMember:
-        member = take_member(self.members, weights.check_member(self.arrays, number))
+        member = index_tree(self.members, weights.check_member(self.arrays, number))
         agent, model = bind(self.agent, self.model, member)
         model = dataclasses.replace(model, scalers=jax.device_get(model.scalers))
         return BoundMember(agent, model, member.learner.params)
@@ -154,7 +154,7 @@ def from_code(
     model = agent.model(*_spaces(config), platform)
     params, state = nested(arrays, PARAMS), None
     if config.get("own_network"):
-        params, state = state_shapes(agent, model, take_member(nested(arrays, "hyper"), 0))
+        params, state = state_shapes(agent, model, index_tree(nested(arrays, "hyper"), 0))
         params, state = filled(params, PARAMS, arrays), filled(state, STATE, arrays)
     members = _members(agent, config, arrays, params, state)
     return Trained(folder, config, arrays, code, agent, model, members)

@@ -10,7 +10,7 @@ from jaxrl_e2e.backend.rewrites import with_cpu_rewrites
 from jaxrl_e2e.evaluation import episodes
 from jaxrl_e2e.evaluation.acting import Acting, PolicyInput
 from jaxrl_e2e.evaluation.trained import Trained
-from jaxrl_e2e.program.members import take_member
+from jaxrl_e2e.program.members import index_tree
 from jaxrl_e2e.program.rollout import inputs_of
 from jaxrl_e2e.types import Array, ProgramEnv, Tree
 
@@ -45,11 +45,11 @@ def collect(
 ) -> Rollout:
     """The policy repeats actions and stacks frames, so `env` must not. Resets are left out."""
     acting, params = Acting.of(run, member), run.member(member).params
-    members = episodes.with_unused_seeds(take_member(run.members, [member]), seed)
+    members = episodes.with_unused_seeds(index_tree(run.members, [member]), seed)
 
     def step(carry: Tree, key: Array) -> tuple[Tree, Tree]:
         (state, before, memory), keys = carry, jax.random.split(key)
-        observation, mask, _, _ = take_member(inputs_of(before, None), 0)
+        observation, mask, _, _ = index_tree(inputs_of(before, None), 0)
         memory = None if memory is None else jnp.where(before.first[:, None], 0.0, memory)
         action, memory = acting.step(
             params, PolicyInput(observation, mask, memory), None if greedy else keys[0]
@@ -73,7 +73,7 @@ def collect(
         carry, rows = env.host.run_checked(block, carry, key)
         rows = jax.device_get(rows)
         is_real = ~rows[0].done.all(1)
-        parts.append(take_member(rows, is_real))
+        parts.append(index_tree(rows, is_real))
         count += is_real.sum()
     agent = 0 if env.num_agents == 1 else slice(None)
     before, action, after = jax.tree.map(lambda *x: np.concatenate(x)[:steps, agent], *parts)

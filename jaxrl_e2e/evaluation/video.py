@@ -14,7 +14,7 @@ from jaxrl_e2e.errors import UsageError, require
 from jaxrl_e2e.evaluation import episodes
 from jaxrl_e2e.evaluation.trained import Trained
 from jaxrl_e2e.networks.images import channels_last, image_axes, image_side
-from jaxrl_e2e.program.members import take_member
+from jaxrl_e2e.program.members import index_tree
 from jaxrl_e2e.storage import directory, files
 from jaxrl_e2e.types import Tree
 
@@ -49,7 +49,7 @@ def record(
         steps,
         watch=lambda *block: blocks.append(jax.device_get(block)),
     )
-    played = player.play(take_member(members, [member]), 1, seed, 1)
+    played = player.play(index_tree(members, [member]), 1, seed, 1)
     length = min(int(played.lengths[0, 0]) + 1, len(blocks) * episodes.BLOCK)
 
     def each(part: int) -> Iterator[Tree]:

@@ -3,7 +3,7 @@
 import jax
 import jax.numpy as jnp
 
-from jaxrl_e2e.program.members import select, take_member
+from jaxrl_e2e.program.members import index_tree, select
 from jaxrl_e2e.program.normalizers import Moments
 from jaxrl_e2e.program.state import LearnerState, State
 from jaxrl_e2e.types import Array
@@ -16,7 +16,7 @@ def breed(
 
     If any are `averaged`, every member then gets their mean learner.
     """
-    members, copied = state.members, take_member(state, source)
+    members, copied = state.members, index_tree(state, source)
     mean = members.map_learners(lambda learner: _mean(learner, averaged))
     learner = select(averaged.any(), mean, copied.members.learner)
     members = members._replace(

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxrl_e2e.backend import launches
-from jaxrl_e2e.program.members import count_of, flatten, take_member, unflatten
+from jaxrl_e2e.program.members import count_of, flatten, index_tree, unflatten
 from jaxrl_e2e.program.rollout import Collected, Decision, Randomness, Rollout, RolloutCarry, Step
 from jaxrl_e2e.types import Array, Tree
 
@@ -73,13 +73,13 @@ class TwoGroups(OneGroup):
     def begin(self, start: RolloutCarry, randomness: Randomness) -> tuple[_Pair, Randomness]:
         rollout, members = self.rollout, count_of(start.timestep)
         halves = _split(start._replace(env=unflatten(start.env, members)))
-        first, second = (take_member(halves, group) for group in range(2))
+        first, second = (index_tree(halves, group) for group in range(2))
         by_turn = flatten(jax.vmap(_split)(randomness))
-        drawn = take_member(by_turn, 0)
+        drawn = index_tree(by_turn, 0)
         (decision, memory), keys = rollout.decide(first, drawn), drawn.env_keys
         state = rollout.env.send(flatten(first.env), rollout.env_action(decision), flatten(keys))
         pair = _Pair(second._replace(env=flatten(second.env)), _Sent(state, decision, memory))
-        return pair, take_member(by_turn, slice(1, None))
+        return pair, index_tree(by_turn, slice(1, None))
 
     def turn(self, carry: _Pair, randomness: Randomness) -> tuple[_Pair, Step]:
         rollout, (ready, sent) = self.rollout, carry
@@ -125,7 +125,7 @@ def _split(tree: _Tree) -> _Tree:
 
 
 def _join(tree: _Tree) -> _Tree:
-    return join(take_member(tree, 0), take_member(tree, 1))
+    return join(index_tree(tree, 0), index_tree(tree, 1))
 
 
 def _dependency(results: Tree) -> Array:

@@ -27,7 +27,7 @@ class Stream(enum.IntEnum):
 def map_members(f: Callable[..., _Tree], *args: Tree, in_turn: bool = False) -> _Tree:
     """Map over the leading axis: all at once, or in turn, which keeps a member in a CPU's cache."""
     if count_of(args) == 1:
-        return jax.tree.map(lambda x: jnp.asarray(x)[None], f(*take_member(args, 0)))
+        return jax.tree.map(lambda x: jnp.asarray(x)[None], f(*index_tree(args, 0)))
     return lax.map(lambda one: f(*one), args) if in_turn else jax.vmap(f)(*args)
 
 
@@ -42,7 +42,7 @@ def by_field(by_team: Mapping[str, Tree]) -> Tree:
     return first._make(dict(zip(by_team, values, strict=True)) for values in fields)
 
 
-def take_member(tree: _Tree, index: Tree) -> _Tree:
+def index_tree(tree: _Tree, index: Tree) -> _Tree:
     """Index the leading axis of every array."""
     return jax.tree.map(lambda x: x[index], tree)
 

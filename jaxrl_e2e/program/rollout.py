@@ -19,10 +19,10 @@ from jaxrl_e2e.program.members import (
     bind,
     count_of,
     flatten,
+    index_tree,
     map_members,
     select_envs,
     slot_keys,
-    take_member,
     unflatten,
 )
 from jaxrl_e2e.program.metrics import Outcomes
@@ -152,7 +152,7 @@ class Rollout:
         end, steps = lax.scan(functools.partial(self._with_stock, unroll=True), start, blocks)
         steps = flatten(steps)
         # Taken from the trajectory, most of the last timestep drops out of the loop's carry.
-        last = take_member(steps.result, -1)._replace(observation=end.timestep.observation)
+        last = index_tree(steps.result, -1)._replace(observation=end.timestep.observation)
         return end._replace(timestep=last), steps
 
     def step(self, carry: RolloutCarry, randomness: Randomness) -> tuple[RolloutCarry, Step]:
@@ -165,7 +165,7 @@ class Rollout:
 
         def act(member: Member, timestep: TimeStep, memory: Tree, drawn: Tree) -> Tree:
             (agent, model), head = bind(self.agent, self.model, member), self.model.head
-            inputs, (noise, warmup) = inputs_of(timestep, memory), take_member(drawn, None)
+            inputs, (noise, warmup) = inputs_of(timestep, memory), index_tree(drawn, None)
             model = dataclasses.replace(model, target=None)  # A policy has none.
             result = agent.act(model, member.learner.params, inputs, noise)
             example = head.example_action((1, len(timestep.reward)))
@@ -214,7 +214,7 @@ class Rollout:
         if previous.player is not None:
             sign = jnp.where(results.player == previous.player, jnp.float32(1), jnp.float32(-1))
         trajectory = Trajectory(
-            inputs=inputs._replace(memory=take_member(start.memory, None)),
+            inputs=inputs._replace(memory=index_tree(start.memory, None)),
             action=action,
             record=record,
             reward=jnp.where(valid, results.reward, 0.0),

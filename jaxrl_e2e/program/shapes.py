@@ -28,7 +28,7 @@ from jaxrl_e2e.program.initial import (
     initial_actors,
     initial_members,
 )
-from jaxrl_e2e.program.members import bind, take_member
+from jaxrl_e2e.program.members import bind, index_tree
 from jaxrl_e2e.program.prepare import Kept, prepare
 from jaxrl_e2e.program.rollout import Rollout, RolloutCarry, inputs_of
 from jaxrl_e2e.types import Clock, Minibatches, ProgramEnv, Trajectory, Tree
@@ -115,7 +115,7 @@ def infer_shapes(env: ProgramEnv, agent: Agent, model: Model, floats: list[str])
             env, model, *first_episodes(env, agent, axes, settings, clock.update)
         )
         members, actors = initial_members(agent, model, axes, settings, actors, num_metrics=0)
-        member, first = take_member((members, actors), 0)
+        member, first = index_tree((members, actors), 0)
         if registry.has_own_network(type(agent)):
             inputs = inputs_of(first.timestep, first.memory)
             checks.prediction(
@@ -126,7 +126,7 @@ def infer_shapes(env: ProgramEnv, agent: Agent, model: Model, floats: list[str])
         _, trajectory, outcomes = counting(
             lambda: rollout.collect(RolloutCarry.of(actors), randomness)
         )
-        trajectory, outcomes = take_member((trajectory, outcomes), 0)
+        trajectory, outcomes = index_tree((trajectory, outcomes), 0)
         episode_names.extend(metrics.episode_metrics(first.episode_stats, outcomes)[1])
 
         bound = agent.with_floats(member.hyper)

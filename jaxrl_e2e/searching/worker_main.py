@@ -1,7 +1,4 @@
-"""A search's worker process. After a line of pickled objects, all it reads and writes is JSON.
-
-It confines itself to its cores before it imports JAX, which sizes its threads by them.
-"""
+"""A search's worker process. After a line of pickled objects, all it reads and writes is JSON."""
 
 import base64
 import json
@@ -18,8 +15,7 @@ from jaxrl_e2e import subprocesses
 
 
 def main() -> None:
-    if hasattr(os, "sched_setaffinity"):
-        os.sched_setaffinity(0, json.loads(sys.argv[1]))
+    subprocesses.prepare_to_train(json.loads(sys.argv[1]))
     requests, replies = subprocesses.connect_to_parent()
     inbox: queue.Queue[bytes] = queue.Queue()
 

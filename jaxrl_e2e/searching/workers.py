@@ -4,7 +4,6 @@ import base64
 import json
 import queue
 import threading
-from typing import NamedTuple
 
 import cloudpickle
 import numpy as np
@@ -16,20 +15,12 @@ from jaxrl_e2e.errors import UsageError
 from jaxrl_e2e.searching import worker_main
 from jaxrl_e2e.settings import Json
 from jaxrl_e2e.signals import STOP_SIGNALS
-from jaxrl_e2e.subprocesses import Worker, describe_exit
+from jaxrl_e2e.subprocesses import Share, Worker, describe_exit
+
+_PASSED_ON = ("trust_code", "env_groups", "xla_options")
 
 
-class WorkerResources(NamedTuple):
-    """What one worker may use: its cores, its environment variables and its hardware flags."""
-
-    cores: list[int]
-    environment: dict[str, str]
-    flags: Json
-
-
-def allocate(
-    options: Options, workers: int | None, platform: str, present: int
-) -> list[WorkerResources]:
+def allocate(options: Options, workers: int | None, platform: str, present: int) -> list[Share]:
     """Each worker gets `--devices` cores or accelerators. More workers than those share them."""
     each, ids = options.devices or 1, list(options.device_ids or range(present))
     if each > len(ids) or max(ids) >= present:
@@ -37,42 +28,33 @@ def allocate(
             f"There are {present} {platform} devices here, numbered from 0. In a search, --devices "
             "counts those of one worker, and --device_ids lists those of all."
         )
-    shares = [ids[i : i + each] for i in range(0, len(ids) - each + 1, each)]
-    count, mask = workers or len(shares), resources.allowed_cores()
+    groups = [ids[i : i + each] for i in range(0, len(ids) - each + 1, each)]
+    count, mask = workers or len(groups), resources.allowed_cores()
     # Under a container's quota the mask is wider than the cores that may be used.
     blocks = np.array_split(mask, present if platform == "cpu" else min(count, len(mask)))
     allocated = []
     for number in range(count):
-        share, environment = shares[number % len(shares)], {INDEX_SHARE: f"{number}/{count}"}
+        group, environment = groups[number % len(groups)], {INDEX_SHARE: f"{number}/{count}"}
         if platform == "cpu":
-            cores, usable = np.concatenate([blocks[i] for i in share]), each
+            cores, usable = np.concatenate([blocks[i] for i in group]), each
             environment |= {"JAX_PLATFORMS": "cpu"}
         else:
             cores, usable = blocks[number % len(blocks)], max(resources.usable_cores() // count, 1)
-            environment |= hardware.visibility_variables(platform, share, count > len(shares))
+            environment |= hardware.visibility_variables(platform, group, count > len(groups))
         # On one core, another process for the envs would only add switching.
         env_workers = (
             (usable if usable > 1 else 0) if options.env_workers is None else options.env_workers
         )
         flags = dict(platform=platform, devices=each, mesh=options.mesh, env_workers=env_workers)
-        allocated.append(
-            WorkerResources(
-                cores.tolist(),
-                environment,
-                flags
-                | {
-                    name: getattr(options, name)
-                    for name in ("trust_code", "env_groups", "xla_options")
-                },
-            )
-        )
+        flags |= {name: getattr(options, name) for name in _PASSED_ON}
+        allocated.append(Share(cores.tolist(), environment, flags))
     return allocated
 
 
 class WorkerPool:
     """Workers live on from trial to trial. One that dies is replaced at its next request."""
 
-    def __init__(self, allocated: list[WorkerResources], objects: Json):
+    def __init__(self, allocated: list[Share], objects: Json):
         self.resources = allocated
         try:
             self._objects = base64.b64encode(cloudpickle.dumps(objects)) + b"\n"

@@ -23,7 +23,7 @@ from jaxrl_e2e.networks.model import Model
 from jaxrl_e2e.networks.torsos import Architecture
 from jaxrl_e2e.program import normalizers
 from jaxrl_e2e.program.initial import state_shapes
-from jaxrl_e2e.program.members import bind, select, take_member
+from jaxrl_e2e.program.members import bind, index_tree, select
 from jaxrl_e2e.program.state import Member
 from jaxrl_e2e.settings import Json, setting
 from jaxrl_e2e.storage.array_names import MOMENTS, PARAMS, STATE, filled, named, storable
@@ -68,14 +68,14 @@ def serialize(config: Config, params: Tree) -> bytes:
         if memory is not None:
             memory = select(first, model.initial_memory((1,)), model.unflatten_memory(memory[None]))
         inputs = jax.tree.map(lambda x: x[None, None], Inputs(observation, mask, first, None))
-        inputs = inputs._replace(memory=take_member(memory, None))
+        inputs = inputs._replace(memory=index_tree(memory, None))
         key = jax.random.wrap_key_data(key_data, impl="threefry2x32")
         noise = bound_agent.noise(model.head, key, 1, Clock.finished())
         noise = jax.tree.map(lambda x: jnp.where(is_sampled, x, jnp.zeros_like(x))[:, None], noise)
         action, _, memory = bound_agent.act(bound_model, member.learner.params, inputs, noise)
         value = bound_model(member.learner.params, inputs).value.astype(jnp.float32)
         action = action.astype(model.head.space.stored_dtype)
-        memory = None if memory is None else model.flatten_memory(take_member(memory, 0))[None]
+        memory = None if memory is None else model.flatten_memory(index_tree(memory, 0))[None]
         return jax.tree.map(lambda x: x[0, 0], (action, value, memory))
 
     (batch,) = jax.export.symbolic_shape("batch")
@@ -123,12 +123,12 @@ class StoredNetwork:
 
     def decide(self, model: Model, params: Tree, inputs: Inputs, noise: Tree) -> Tree:
         """The action, value and next memory for a sequence of one step."""
-        (observation, mask, first, memory), noise = take_member((inputs, noise), 0)
+        (observation, mask, first, memory), noise = index_tree((inputs, noise), 0)
         if mask is None and self._mask is not None:
             mask = jnp.ones((len(noise[1]), model.head.size), bool)
         arrays, leaves = model.state | named(params, PARAMS), jax.tree.leaves(observation)
         call = jax.custom_batching.sequential_vmap(lambda *given: self._function.call(*given))
-        return take_member(call(arrays, leaves, mask, first, memory, *noise), None)
+        return index_tree(call(arrays, leaves, mask, first, memory, *noise), None)
 
 
 class StoredModel(Model):

@@ -1,7 +1,4 @@
-"""One of the processes of `--local_processes`. Its messages are pickled pairs of kind and content.
-
-It confines itself to its cores before it imports JAX, which sizes its threads by them.
-"""
+"""One of the processes of `--local_processes`. Its messages are pickled (kind, content) pairs."""
 
 import os
 import pickle
@@ -22,8 +19,7 @@ ROWS, RESULT, ERROR = "rows", "result", "error"  # To it.
 
 def main() -> None:
     output, *cores = map(int, sys.argv[1:])
-    if hasattr(os, "sched_setaffinity"):
-        os.sched_setaffinity(0, cores)
+    subprocesses.prepare_to_train(cores)
     requests, replies = subprocesses.connect_to_parent()
     os.dup2(output, 1)
     inbox: queue.Queue[Any] = queue.Queue()

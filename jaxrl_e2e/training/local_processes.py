@@ -15,7 +15,7 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 import cloudpickle
 import numpy as np
@@ -25,9 +25,9 @@ from jaxrl_e2e.backend import cluster, hardware, resources
 from jaxrl_e2e.backend.placement import Placement
 from jaxrl_e2e.config.resolve import Request
 from jaxrl_e2e.errors import RunError, UsageError
-from jaxrl_e2e.settings import Json, Values
+from jaxrl_e2e.settings import Json
 from jaxrl_e2e.signals import Stopper
-from jaxrl_e2e.subprocesses import Worker, describe_exit
+from jaxrl_e2e.subprocesses import Share, Worker, describe_exit
 from jaxrl_e2e.training import local_main
 
 _Result = TypeVar("_Result")
@@ -35,14 +35,6 @@ Callback = Callable[[list[Json]], object]
 _ERROR_SECONDS = 5.0  # After one process has failed, for the others to end by themselves.
 _TICK_SECONDS = 0.05
 _DIED = "died"
-
-
-class Share(NamedTuple):
-    """What one process gets: its cores, its environment variables and its flags."""
-
-    cores: list[int]
-    environment: dict[str, str]
-    flags: Values
 
 
 def run(

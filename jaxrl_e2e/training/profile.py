@@ -11,6 +11,7 @@ from jax import lax
 from jaxrl_e2e.backend import cluster, costs
 from jaxrl_e2e.backend.tuning import CompilerOptions
 from jaxrl_e2e.config.config import Config
+from jaxrl_e2e.errors import first_line
 from jaxrl_e2e.program.sharded import Chunk, ShardedProgram
 from jaxrl_e2e.program.state import PARTITION, REPLICATED, State
 from jaxrl_e2e.streams import warn
@@ -80,7 +81,7 @@ def measure(
         try:
             speeds[name] = steps / after_warmup(compiling.result(), seconds)
         except jax.errors.JaxRuntimeError as error:
-            warn(f"The candidate '{name}' failed: {str(error).partition(chr(10))[0]}")
+            warn(f"The candidate '{name}' failed: {first_line(error)}")
             state = program.init(config.member_settings)  # The old one may have been donated.
     timed = {name: speeds.get(name) for name in candidates}
     return Timing(steps / per_update, compile_seconds, flops / per_update, shares, timed)
