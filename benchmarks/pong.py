@@ -1,6 +1,6 @@
 """Time how long presets take to learn Pong.
 
-    python benchmarks/pong.py [PRESET ...] [--seeds=5]
+    python benchmarks/pong.py [PRESET ...] [--seeds=5] [--max_minutes=M]
 
 Each seed trains alone, with every core, until the mean of its last 20 games is +18. Its time
 includes compiling. Presets take turns. Runs are kept in runs/pong, so an interrupted table goes on.
@@ -26,7 +26,7 @@ def has_learned(episodes, returns):
     return np.average(np.nan_to_num(np.float64(returns[-rows:])), weights=episodes[-rows:]) >= GOAL
 
 
-def minutes_to_learn(preset, seed):
+def minutes_to_learn(preset, seed, max_minutes):
     folder, episodes, returns = Path("runs/pong", f"{preset}_{seed}"), [], []
 
     def watch(rows):
@@ -39,6 +39,7 @@ def minutes_to_learn(preset, seed):
         episodes, returns = (list(run.metrics[x][0]) for x in ("episodes", "episode_return"))
     if not has_learned(episodes, returns):
         flags = dict(preset=preset, seed=seed, total_steps=MOST_STEPS, log_every=4096)
+        flags |= dict(max_minutes=max_minutes) if max_minutes else {}
         run = rl.train(**flags, callback=watch, run_dir=folder, quiet=True)
     minutes = (run.summary["seconds"] + run.summary["compile_seconds"]) / 60
     is_learned = has_learned(episodes, returns)
@@ -53,9 +54,11 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("presets", nargs="*", default=["ppo_pong_small", "ppo_pong"])
     parser.add_argument("--seeds", type=int, default=5)
+    parser.add_argument("--max_minutes", type=float, help="Stop a seed after this long.")
     arguments = parser.parse_args()
     table = [
-        [minutes_to_learn(x, seed) for x in arguments.presets] for seed in range(arguments.seeds)
+        [minutes_to_learn(x, seed, arguments.max_minutes) for x in arguments.presets]
+        for seed in range(arguments.seeds)
     ]
     for preset, minutes in zip(arguments.presets, zip(*table, strict=True), strict=True):
         print(f"{preset}: a median of {statistics.median(minutes):.1f} min")
