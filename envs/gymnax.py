@@ -58,6 +58,8 @@ def names() -> list[str]:
 
 
 def family(name: str) -> str | None:
+    if name == "Breakout-MinAtar":
+        return "minatar_breakout"
     return "minatar" if name.endswith("-MinAtar") else None
 
 

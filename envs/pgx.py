@@ -25,7 +25,7 @@ def names() -> list[str]:
 
 def family(name: str) -> str | None:
     if name.startswith("minatar-"):
-        return "minatar"
+        return "minatar_breakout" if name == "minatar-breakout" else "minatar"
     return "connect_four" if name == "connect_four" else None
 
 

@@ -19,6 +19,7 @@ NONE = "none"
 _LARGER = {
     "ppo_classic": ("ppo_accelerator", False),
     "ppo_minatar": ("ppo_minatar_accelerator", False),
+    "ppo_minatar_breakout": ("ppo_minatar_accelerator", False),
     "ppo_playground": ("ppo_playground_accelerator", False),
     "ppo_robot": ("ppo_robot_accelerator", False),
     "ppo_brax": ("ppo_playground_accelerator", False),
@@ -64,6 +65,7 @@ def default(agent: str, family: str) -> str:
     nearest = {"mujoco": "continuous", "atari": "pixels", "minatar": "grid", "pixels": "grid"}
     nearest |= dict.fromkeys(("playground", "robot", "brax", "halfcheetah"), "mujoco")
     nearest |= dict.fromkeys(("cards", "connect_four"), "board")
+    nearest |= {"minatar_breakout": "minatar"}
     while family != "classic" and f"{agent}_{family}" not in names():
         family = nearest.get(family, "classic")
     return f"{agent}_{family}"

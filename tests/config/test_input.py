@@ -184,6 +184,19 @@ def test_flags_outrank_the_agent_which_outranks_the_preset():
     assert members == [(r, g, s) for r in (3e-4, 1e-4) for g in (0.9, 0.99) for s in (0, 1)]
 
 
+@pytest.mark.parametrize(
+    ("env", "agent", "preset"),
+    [
+        ("Breakout-MinAtar", "ppo", "ppo_minatar_breakout"),
+        ("pgx/minatar-breakout", "ppo", "ppo_minatar_breakout"),
+        ("Freeway-MinAtar", "ppo", "ppo_minatar"),
+        ("Breakout-MinAtar", "pqn", "pqn_grid"),
+    ],
+)
+def test_a_game_gets_its_own_preset_or_that_of_its_family(env, agent, preset):
+    assert config_of(dict(env=env, agent=agent)).flags["preset"] == preset
+
+
 @pytest.mark.parametrize("name", presets.names())
 def test_every_preset_resolves(name):
     envs = {"continuous": "Pendulum-v1", "mujoco": "Hopper-v4", "atari": "Pong-v5"}
