@@ -13,7 +13,10 @@ from jaxrl_e2e.experiments import train
 BUDGETS = {
     "playground": (dict(env="playground/CartpoleBalance", target="h100"), 10_000),
     "cartpole": (dict(env="CartPole-v1", preset="ppo_classic", target="h100"), 1100),
-    "breakout": (dict(env="Breakout-MinAtar", num_seeds=256, target="h100"), 3700),
+    "breakout": (
+        dict(env="Breakout-MinAtar", preset="ppo_minatar", num_seeds=256, target="h100"),
+        3700,
+    ),
     "8 cards": (
         dict(env="CartPole-v1", preset="ppo_accelerator", mesh="1x8", target="h100:8"),
         1700,
