@@ -26,7 +26,7 @@ RUNS = {
     "ppo_pendulum": dict(env="Pendulum-v1", num_seeds=16),
     "ppo_asterix": dict(preset="ppo_asterix", num_seeds=16),
     "ppo_breakout": dict(env="Breakout-MinAtar", num_seeds=16),
-    "ppo_freeway": dict(env="Freeway-MinAtar", num_seeds=4),
+    "ppo_freeway": dict(env="Freeway-MinAtar", num_seeds=6),
     "ppo_spaceinvaders": dict(preset="ppo_spaceinvaders", num_seeds=16),
     "ppo_halfcheetah": dict(env="envpool/HalfCheetah-v4", num_seeds=6),
     "ppo_hopper": dict(env="envpool/Hopper-v4", num_seeds=6),
@@ -55,7 +55,9 @@ RUNS = {
     "ppo_cartpole_balance": dict(env="playground/CartpoleBalance", num_seeds=4),
     "ppo_go1": dict(env="envpool/Go1JoystickFlatTerrain-v1", total_steps="1M"),
     "ppo_cartpole_bfloat16": dict(env="CartPole-v1", num_seeds=8, precision="bfloat16"),
-    "ppo_breakout_bfloat16": dict(env="Breakout-MinAtar", num_seeds=6, precision="bfloat16"),
+    "ppo_breakout_bfloat16": dict(
+        env="Breakout-MinAtar", preset="ppo_minatar", num_seeds=6, precision="bfloat16"
+    ),
     "ppo_snake": dict(env="jumanji/Snake-v1", total_steps="200k"),
     "ppo_doorkey": dict(env="navix/Navix-DoorKey-5x5-v0", total_steps="200k"),
     "ppo_spread": dict(env="mpe2.simple_spread_v4:parallel_env", total_steps="100k", gamma=0.9),
