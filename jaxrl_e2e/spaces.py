@@ -152,7 +152,7 @@ def as_host_action(space: ActionSpace, action: ArrayLike) -> Nest:
     return space.split(np.asarray(action), as_host_action)
 
 
-def _brief(values: np.ndarray) -> str:
+def _brief(values: np.ndarray | np.floating) -> str:
     values = np.where(np.abs(values) < 1e30, values, np.copysign(np.inf, values))
     low, high = (values.min(), values.max()) if values.size else (0, 0)
     return f"{low:.4g}" if low == high else f"{low:.4g}..{high:.4g}"

@@ -3,6 +3,7 @@
 jax2onnx would do this too, but it holds orbax back and patches JAX while it works.
 """
 
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
@@ -222,8 +223,7 @@ class Graph:
         return self.op("Slice", x, *map(self.sizes, parts))
 
     def _split(self, x: str, sizes: Ints, axis: int, **_: object) -> list[str]:
-        ends = np.cumsum(sizes)
-        bounds = zip(ends - sizes, ends, strict=True)
+        bounds = itertools.pairwise(itertools.accumulate(sizes, initial=0))
         return [self.op("Slice", x, *(self.sizes([n]) for n in (a, b, axis))) for a, b in bounds]
 
     def _pad(self, x: str, value: str, padding_config: Param, **_: object) -> str:
