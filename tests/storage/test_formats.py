@@ -1,5 +1,6 @@
 """Run directories as earlier versions wrote them. Never regenerate one of a released format."""
 
+import importlib.metadata
 import json
 import shutil
 import sys
@@ -65,6 +66,12 @@ def test_a_run_acts_and_resumes_as_it_did_in_the_release(name, unread, capsys):
     folder = Path(name).rename("Shared [lab]") if name == "brackets" else name
     assert value_of_ones(folder, **code) == pytest.approx(expected["value"], rel=1e-4, abs=2e-5)
     run = rl.train(run_dir=folder, mesh="1x1", env_workers=0, **code)
+    if name == "ppo_navix" and not importlib.metadata.version("navix").startswith("0."):
+        # Navix 0.7 wrote it. Python 3.12 gets Navix 4, whose env states have another structure.
+        assert {array.partition(".")[0] for array in unread(folder)} == {"actors"}
+        assert "so the envs start new episodes" in capsys.readouterr().err
+        assert run.summary["status"] == "finished"
+        return
     assert not unread(folder) and "Warning: The" not in capsys.readouterr().err
     np.testing.assert_allclose(run.metrics["loss"][0, 2:], expected["resumed_loss"], 2e-3, 1e-5)
     assert value_of_ones(folder) == pytest.approx(expected["resumed_value"], rel=2e-3)
