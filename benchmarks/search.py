@@ -1,9 +1,9 @@
 """Time whole searches, from the command to its end, with an empty compilation cache.
 
-    python benchmarks/search.py [constellation] [rllib] [workers]
+    python benchmarks/search.py [constellation] [cartpole] [rllib] [workers]
 
-`rllib` and `workers` run the example's ranges on Gymnasium's CartPole, drawn at random and not
-pruned, so that every side trains the same configurations.
+All but `constellation` run the example's ranges on Gymnasium's CartPole, drawn at random and not
+pruned, so that every side trains the same configurations. `rllib` adds that peer to `cartpole`.
 """
 
 import concurrent.futures
@@ -71,8 +71,9 @@ def rllib(trials):
 names = sys.argv[1:] or ["constellation", "rllib", "workers"]
 if "constellation" in names:
     ours()
-if "rllib" in names:
+if "cartpole" in names or "rllib" in names:
     seconds, trials = ours(*CARTPOLE)
+if "rllib" in names:
     theirs = rllib(trials)
     print(f"RLlib took {theirs:.0f} s, which is {theirs / seconds:.2f}x as long.")
 if "workers" in names:
