@@ -1,7 +1,6 @@
 """Four CPU devices, and a compiler that does not optimise: compiling is most of the suite."""
 
 import gc
-import importlib.metadata
 import os
 import tempfile
 
@@ -13,10 +12,7 @@ from jaxrl_e2e.subprocesses import GC_THRESHOLD
 gc.set_threshold(GC_THRESHOLD)
 os.environ.setdefault("JAX_NUM_CPU_DEVICES", "4")
 os.environ.setdefault("JAX_DEFAULT_MATMUL_PRECISION", "highest")
-_flags = "--xla_backend_optimization_level=0 --xla_cpu_parallel_codegen_split_count=1"
-if importlib.metadata.version("jaxlib").startswith("0.10."):  # Later ones lack the flag.
-    _flags += " --xla_cpu_use_fusion_emitters=false"
-os.environ.setdefault("XLA_FLAGS", _flags)
+os.environ.setdefault("JAX_TRACEBACK_IN_LOCATIONS_LIMIT", "0")
 if "JAX_COMPILATION_CACHE_DIR" not in os.environ:  # Parallel workers and subprocesses share it.
     _cache = tempfile.TemporaryDirectory(ignore_cleanup_errors=True)
     os.environ["JAX_COMPILATION_CACHE_DIR"] = _cache.name
@@ -53,9 +49,14 @@ def start(loopback):
 
 def pytest_configure():
     """Some tests start JAX before the product can, and must still match its subprocesses."""
-    from jaxrl_e2e.backend import devices
+    from jaxrl_e2e.backend import cpu, devices
 
-    os.environ["XLA_FLAGS"] = devices.with_xla_flags(os.environ["XLA_FLAGS"])
+    ours = cpu.XLA_FLAGS["xla_backend_extra_options"]
+    quick_to_compile = (
+        "--xla_backend_optimization_level=0 --xla_cpu_parallel_codegen_split_count=1 "
+        f"--xla_backend_extra_options={ours},xla_cpu_disable_new_fusion_emitters=1"
+    )
+    os.environ["XLA_FLAGS"] = devices.with_xla_flags(os.environ.get("XLA_FLAGS", quick_to_compile))
 
 
 def pytest_addoption(parser):

@@ -23,6 +23,7 @@ SHORT = dict(total_steps=64, run_dir="r", **TINY)
 HOSTED = SHORT | dict(env_workers=0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("form", ["object", "pair", "name"])
 def test_env_params_are_stored_inherited_and_compared(form):
     env, params = gymnax.make("CartPole-v1")
@@ -132,6 +133,7 @@ def test_an_edited_config_is_refused(edit):
     assert contents("r") == before
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("source", ["r", "w.npz"])
 def test_init_from_warns_of_settings_that_change_what_weights_compute(source, capsys):
     rl.train(probe("Drift"), **SHORT)

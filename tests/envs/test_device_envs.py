@@ -27,6 +27,7 @@ def play(env, actions, envs=2):
     return jax.device_get(jax.jit(run)(jax.random.key(0)))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", [n for n in gymnax.registered_envs if "MNIST" not in n])
 def test_every_gymnax_env_traces_into_the_program(name):
     config = config_of(dict(env=name, **TINY))

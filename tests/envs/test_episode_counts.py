@@ -191,6 +191,7 @@ APIS = {  # What each adds to the game, and its env.
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(len(APIS)), ids=list(APIS))
 def test_the_learner_sees_what_the_game_did(seed):
     draw, (changes, build) = random.Random(seed), list(APIS.values())[seed]

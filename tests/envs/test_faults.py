@@ -70,6 +70,7 @@ class RespawningInPython:
         return dict.fromkeys(shown, [self.time]), dict.fromkeys(actions, 1), ended, {}, {}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("lingers", [None, False, True])
 def test_an_agent_that_respawns_acts_again_with_a_fresh_memory(lingers):
     env = Respawning if lingers is None else lambda: RespawningInPython(lingers)
@@ -114,6 +115,7 @@ def test_a_halt_in_one_member_leaves_every_member_and_the_pending_rollout_as_the
 # ---- Spaces
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("dtype", "high"), [("f4", 255), ("f8", 255), ("i4", 255), ("u2", 65535)])
 def test_an_image_is_scaled_in_any_dtype(dtype, high):
     def value(dtype, high):

@@ -60,6 +60,7 @@ def unread(monkeypatch):
     return lambda folder: left[Path(folder, "checkpoints", "64").absolute()]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", EXPECTED)
 def test_a_run_acts_and_resumes_as_it_did_in_the_release(name, unread, capsys):
     expected, code = EXPECTED[name], {"network": Notebook} if name == "notebook" else {}

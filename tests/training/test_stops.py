@@ -200,6 +200,7 @@ DAMAGE = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("words", DAMAGE)
 def test_damaged_rows_are_named_and_kept_and_the_run_goes_on(words, capsys):
     rl.train(**FLAGS, num_seeds=2, callback=until(192))
