@@ -66,7 +66,12 @@ class Model:
         return self.architecture.observation_space
 
     def __call__(self, params: Tree, inputs: Inputs) -> Prediction:
-        """The network's result for these weights, and raw inputs of shape [T, N, ...]."""
+        """The network's prediction.
+
+        Args:
+            params: Its weights.
+            inputs: Raw, of shape [T, N, ...].
+        """
         return self.apply(params, inputs)
 
     def random(
@@ -119,7 +124,11 @@ class Model:
         return jax.tree.map(lambda x: x.astype(jnp.float32), variables["params"])
 
     def scale_reward(self, reward: Array) -> Array:
-        """Rewards as `--normalize_reward` scales them, if it is on."""
+        """Rewards as `--normalize_reward` scales them, if it is on.
+
+        Args:
+            reward: Of any shape, as in `trajectory.reward`.
+        """
         return self.scalers["reward"](reward) if "reward" in self.scalers else reward
 
     def scale_inputs(self, inputs: Inputs) -> Inputs:
