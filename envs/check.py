@@ -9,9 +9,10 @@ import jax
 import numpy as np
 from jax import lax
 
-from jaxrl_e2e import spaces
+from jaxrl_e2e import masks, spaces
 from jaxrl_e2e.backend.rewrites import with_cpu_rewrites
 from jaxrl_e2e.networks import images
+from jaxrl_e2e.program import faults as env_faults
 from jaxrl_e2e.program.stagger import random_action
 from jaxrl_e2e.types import Array, ProgramEnv, TimeStep, Tree
 
@@ -203,9 +204,15 @@ def _inspect(
         timesteps.first[1:] & ~timesteps.done[:-1]
     ).any():
         faults["first"] = "`first` must be set on the step after an episode's end, and on no other."
+    is_paid_late = timesteps.done[:-1] & ~timesteps.first[1:] & (abs(timesteps.reward[1:]) > 0)
+    if is_paid_late.any() and (env.num_agents > 1 or env.agent_names):
+        faults["late"] = env_faults.message(env_faults.LATE_REWARD, env)
+    for key, x in (timesteps.info or {}).items():
+        if key.startswith(env_faults.INFO_PREFIX) and (x > 0).any():
+            faults[key] = env_faults.message(key.removeprefix(env_faults.INFO_PREFIX), env)
     mask = timesteps.action_mask
     if (
         mask is not None
-        and (spaces.leaves_no_choice(env.action_space, mask) & ~timesteps.done).any()
+        and (masks.leaves_no_choice(env.action_space, mask) & ~timesteps.done).any()
     ):
-        faults["mask"] = spaces.EMPTY_MASK_MESSAGE
+        faults["mask"] = masks.EMPTY_MESSAGE

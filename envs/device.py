@@ -3,7 +3,6 @@
 import abc
 import copy
 import functools
-import warnings
 from collections.abc import Callable, Mapping
 from typing import Any, Self
 
@@ -13,7 +12,7 @@ import numpy as np
 from jax import lax
 from jax.typing import DTypeLike
 
-from jaxrl_e2e import spaces
+from jaxrl_e2e import masks, spaces
 from jaxrl_e2e.backend import tuning
 from jaxrl_e2e.envs import repeat
 from jaxrl_e2e.envs.params import Variation
@@ -22,10 +21,6 @@ from jaxrl_e2e.program.members import select_envs
 from jaxrl_e2e.types import Array, Env, PerSlot, TimeStep, Tree
 
 _PARAMS_STREAM = 2**31  # Far from the parts of `split(key)`, which a reset may use.
-_UNMASKED_START = (
-    "The env's steps give an action_mask but its reset does not, so every action counts as legal "
-    "on an episode's first step. To mask that too, put action_mask in a dict observation."
-)
 
 
 class DeviceEnv(Env):
@@ -46,11 +41,20 @@ class DeviceEnv(Env):
     _variation: Variation | None = None  # With one, its values join the state.
     # Its info has each under `ACHIEVEMENT`, and all are logged.
     _achievements: tuple[str, ...] = ()
+    _faults: tuple[str, ...] = ()  # Those that its info reports, under `faults.INFO_PREFIX`.
     _changed_params: Mapping[str, object] = {}  # The fixed ones that differ from their defaults.
+    _params_from_kwargs: Mapping[str, object] = {}  # Those that were given as env arguments.
 
     @functools.cached_property
     def params(self) -> Any:
+        return self._default_values()
+
+    def _default_values(self) -> dict[str, Any]:
         return dict(getattr(self, "default_params", {}))
+
+    def _spaces_and_limit(self) -> tuple[object, object, object]:
+        """Its observation space, action space and time limit, at its present parameters."""
+        return self.observation_space, self.action_space, self.time_limit
 
     def _with_params(self, values: Mapping[str, object]) -> Self:
         """A copy with some parameters replaced, perhaps by traced values."""
@@ -207,7 +211,6 @@ class DeviceEnv(Env):
             state, start = self._reset_varied(key, given)
             mask = start.action_mask
             if mask is None and example[1].action_mask is not None:
-                warnings.warn(_UNMASKED_START, stacklevel=1)
                 mask = jax.tree.map(lambda x: jnp.ones(x.shape[1:], bool), example[1].action_mask)
             timestep = TimeStep(start.observation, first=True, action_mask=mask)
             timestep = timestep._replace(score=None if example[1].score is None else 0.0)
@@ -220,6 +223,8 @@ class DeviceEnv(Env):
     def _complete(self, timestep: TimeStep, info: Tree) -> TimeStep:
         """One env's timestep with a value of the right dtype for each agent."""
         shape = (self.num_agents,) if self.num_agents > 1 else ()
+        if isinstance(timestep.action_mask, Mapping):  # Checked here, before `vmap` sorts its keys.
+            masks.parts(spaces.convert_action(self.action_space), timestep.action_mask)
 
         def full(x: PerSlot, dtype: DTypeLike = jnp.float32) -> Array:
             return jnp.broadcast_to(jnp.asarray(x, dtype).squeeze(), shape)

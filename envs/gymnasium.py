@@ -38,6 +38,13 @@ def is_registered_by_user(name: str) -> bool:
     return not module.startswith("gymnasium.")
 
 
+def entry_point(name: str) -> object:
+    """What builds a registered env: a class, a function, or a reference to one."""
+    import gymnasium
+
+    return getattr(gymnasium.registry.get(name.rpartition(":")[2]), "entry_point", None) or name
+
+
 def can_render(name: str) -> bool:
     """Whether the env takes `render_mode="rgb_array"`, as far as that can be told unbuilt."""
     from gymnasium.envs import registration

@@ -14,7 +14,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxrl_e2e import fingerprints, spaces, usercode
+from jaxrl_e2e import fingerprints, masks, spaces, usercode
 from jaxrl_e2e.envs import params as env_params
 from jaxrl_e2e.envs.device import DeviceEnv
 from jaxrl_e2e.envs.options import EnvOptions
@@ -103,7 +103,9 @@ def adapt(
         raise UsageError(
             f"The time limit {name} cannot vary. {env_params.ONE_RUN_EACH.format(name)}"
         )
-    adapter = GymnaxEnv(env, _with_values(given, values, arguments))
+    kept = {name: x for name, x in values.items() if name not in options.overriding_params}
+    adapter = GymnaxEnv(env, _with_values(given, kept, arguments))
+    adapter._params_from_kwargs, adapter._base_params = values, base
     adapter._changed_params, adapter._variation = _changed_fields(given, base), variation
     return adapter
 
@@ -160,6 +162,7 @@ class GymnaxEnv(DeviceEnv):
     """
 
     _applies_time_limit = False
+    _base_params: Params  # Before any of the user's changes.
 
     def __init__(self, env: RawEnv, params: Params):
         self.env, self.params = env, params
@@ -185,6 +188,14 @@ class GymnaxEnv(DeviceEnv):
         changed.params = dataclasses.replace(self.params, **values)
         changed._unlimited_params = dataclasses.replace(self._unlimited_params, **values)
         return changed
+
+    def _default_values(self) -> dict[str, Any]:
+        base = self._base_params
+        return base if isinstance(base, dict) else {n: getattr(base, n) for n in _fields(base)}
+
+    def _spaces_and_limit(self) -> tuple[object, object, object]:
+        limits = [getattr(self.params, name, None) for name in _TIME_LIMITS]
+        return self.env.observation_space(self.params), self.env.action_space(self.params), limits
 
     def _keeps_final_observation(self) -> bool:
         """Whether `info["final_observation"]` has been through the same wrappers as the others."""
@@ -228,7 +239,7 @@ class GymnaxEnv(DeviceEnv):
 
     def reset_one(self, key: Array) -> tuple[Tree, TimeStep]:
         observation, state = self._reset_env(key)
-        mask = spaces.find_mask(observation)
+        mask = masks.find(observation)
         return (state, jnp.int32(0)), TimeStep(
             self._cast_observation(observation), action_mask=mask
         )
@@ -252,7 +263,7 @@ class GymnaxEnv(DeviceEnv):
                 observation = select(truncated & ~terminated, final, observation)
         elif _overrides(self.env, "is_truncated"):
             truncated = self.env.is_truncated(after, self.params)
-        mask = spaces.find_mask(observation, info)
+        mask = masks.find(observation, info)
         timestep = TimeStep(
             self._cast_observation(observation), reward, terminated, truncated, action_mask=mask
         )

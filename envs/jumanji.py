@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxrl_e2e import spaces
+from jaxrl_e2e import masks, spaces
 from jaxrl_e2e.envs.device import DeviceEnv
 from jaxrl_e2e.envs.options import EnvOptions
 from jaxrl_e2e.errors import UsageError, require
@@ -71,7 +71,7 @@ class JumanjiEnv(DeviceEnv):
             return
         n = np.broadcast_to(np.asarray(spec.maximum) - np.asarray(spec.minimum) + 1, spec.shape)
         self.action_space = spaces.Discrete(n, spec.minimum)
-        mask = spaces.find_mask(example)
+        mask = masks.find(example)
         if mask is not None and n.size > 1 and mask.shape == tuple(n.ravel()):
             self._joint, self.action_space = mask.shape, spaces.Discrete(math.prod(mask.shape))
 
@@ -101,10 +101,10 @@ class JumanjiEnv(DeviceEnv):
         observation = spaces.map_leaves(
             lambda _, space, x: x, self.observation_space, timestep.observation
         )
-        mask = spaces.find_mask(timestep.observation)
+        mask = masks.find(timestep.observation)
         if mask is not None and self._masks and isinstance(self.action_space, spaces.Discrete):
             # A trapped snake has no legal move, and must still make the one that ends its game.
             mask = mask.ravel() != 0
-            spaces.check_mask(self.action_space, mask.size)
-            mask |= spaces.leaves_no_choice(self.action_space, mask)
+            masks.check(self.action_space, mask.size)
+            mask |= masks.leaves_no_choice(self.action_space, mask)
         return TimeStep(observation, action_mask=mask)

@@ -14,6 +14,7 @@ class EnvOptions:
     Attributes:
         kwargs: For its constructor; with gymnax, also for its parameters.
         params: Some of an on-device env's parameters by name, or gymnax's own object.
+        overriding_params: The names of those that were given later than `kwargs`, and so win.
         info_keys: The keys of its `info` to log.
         agent_index: Whether each agent observes its own index.
         mask_actions: Whether its action mask is used, if it has one.
@@ -38,6 +39,7 @@ class EnvOptions:
 
     kwargs: Mapping[str, object] = dataclasses.field(default_factory=dict)
     params: Any = None
+    overriding_params: tuple[str, ...] = ()
     info_keys: tuple[str, ...] = ()
     agent_index: bool = False
     mask_actions: bool = True

@@ -10,6 +10,7 @@ from jaxrl_e2e import spaces
 from jaxrl_e2e.envs.device import DeviceEnv
 from jaxrl_e2e.envs.options import EnvOptions
 from jaxrl_e2e.errors import UsageError, refuse_unknown, require
+from jaxrl_e2e.program import faults
 from jaxrl_e2e.types import Array, TimeStep, Tree
 
 _CARD_GAMES = ("kuhn_poker", "leduc_holdem")
@@ -42,7 +43,7 @@ class PgxEnv(DeviceEnv):
     def __init__(self, env: Any, options: EnvOptions):
         if env.num_players > 2:
             raise UsageError(f"pgx/{env.id} {_MORE_PLAYERS}")
-        self.env = env
+        self.env, self._faults = env, (faults.NOT_ZERO_SUM,) if env.num_players == 2 else ()
         self.has_hidden_information = getattr(env, "has_hidden_information", env.id in _CARD_GAMES)
         seen = jax.eval_shape(env.init, jax.random.key(0))
         self.action_space = spaces.Discrete(len(seen.legal_action_mask))
@@ -67,8 +68,10 @@ class PgxEnv(DeviceEnv):
     def step_one(self, state: Tree, action: Array, key: Array) -> tuple[Tree, TimeStep]:
         before, first = state
         after = self.env.step(before, action, key)
+        is_unbalanced = abs(after.rewards.sum()) > 1e-6 * abs(after.rewards).max()
         return (after, first), self._show(after, first)._replace(
             reward=after.rewards[before.current_player],
             terminated=after.terminated,
             truncated=after.truncated,
+            info={faults.INFO_PREFIX + faults.NOT_ZERO_SUM: is_unbalanced},
         )

@@ -1,12 +1,13 @@
 """Finding an env by its name, and opening it."""
 
 import contextlib
+import dataclasses
 import importlib.util
 import re
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
-from jaxrl_e2e import usercode
+from jaxrl_e2e import references, usercode
 from jaxrl_e2e.envs import (
     adapters,
     brax,
@@ -68,6 +69,8 @@ SUITES = {
 def make(env: object, options: EnvOptions | None = None) -> StandardEnv:
     """Open an env from its name, a factory or an instance."""
     name, options = full_name(env), options or EnvOptions()
+    kwargs = dict(options.kwargs)
+    options = dataclasses.replace(options, kwargs=references.expand(kwargs))
     prefix, _, bare = name.partition("/")
     try:
         if options.python or foreign.full_name(name):
@@ -80,7 +83,7 @@ def make(env: object, options: EnvOptions | None = None) -> StandardEnv:
     except (UsageError, RunError):
         raise
     except (Exception, SystemExit) as error:
-        given = f" with the arguments {dict(options.kwargs)}" if options.kwargs else ""
+        given = f" with the arguments {kwargs}" if kwargs else ""
         why = usercode.summarize(error)
         raise UsageError(f"The env {name} cannot be built{given}: {why}") from error
 
@@ -186,6 +189,14 @@ def naming_the_original(given: object) -> Iterator[None]:
         if not note or isinstance(error, Stopped):
             raise
         raise type(error)(f"{error} {note}") from error.__cause__
+
+
+def code_of(env: object) -> object:
+    """The object or reference that holds an env's code, where a name stands for one."""
+    if not isinstance(env, str):
+        return env
+    prefix, _, bare = full_name(env).partition("/")
+    return gymnasium.entry_point(bare) if prefix == "gymnasium" else env
 
 
 def family(name: str) -> str | None:

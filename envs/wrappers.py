@@ -3,7 +3,7 @@
 import copy
 import dataclasses
 import math
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import cast
 
 import jax
@@ -11,15 +11,16 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
 
-from jaxrl_e2e import revisions, spaces, usercode
+from jaxrl_e2e import masks, revisions, spaces
 from jaxrl_e2e.agents.checks import strongly_typed
+from jaxrl_e2e.envs import effects, repeat, resets
 from jaxrl_e2e.envs import params as env_params
-from jaxrl_e2e.envs import repeat, resets
 from jaxrl_e2e.envs.device import DeviceEnv
 from jaxrl_e2e.envs.gymnax import GymnaxEnv
 from jaxrl_e2e.envs.options import EnvOptions
 from jaxrl_e2e.errors import UsageError, refuse_unknown
 from jaxrl_e2e.networks import frames
+from jaxrl_e2e.program import faults
 from jaxrl_e2e.program.members import select_envs
 from jaxrl_e2e.program.metrics import ACHIEVEMENT
 from jaxrl_e2e.types import Array, Env, PerSlot, ProgramEnv, TimeStep, Tree
@@ -33,9 +34,11 @@ class StandardEnv(ProgramEnv):
         is_masked: Whether its timesteps have an action mask.
         frame_space: The space of one observation, before any stacking.
         given_params: Its parameters that differ from their defaults, as `--env_params` takes them.
+        replaced_kwargs: The env arguments that have given way to parameters of the same names.
     """
 
     given_params: Mapping[str, object] = {}
+    replaced_kwargs: Collection[str] = ()
 
     def __init__(self, inner: Env, options: EnvOptions):
         self.inner, self._options = inner, options
@@ -83,6 +86,15 @@ class StandardEnv(ProgramEnv):
     def scored(self) -> "StandardEnv":
         """The scored team as an env, or without teams, the whole."""
         return self if self.scored_team is None else cast(StandardEnv, self.teams[self.scored_team])
+
+    def check_given(self, kwargs: Collection[str], params: object) -> None:
+        """Refuse env arguments and parameters that the user has just given, if they are in vain.
+
+        Those of a stored run are not checked, since it must still open.
+        """
+
+    def check_masks(self) -> None:
+        """Refuse masks that leave some steps out. Only a new run is checked."""
 
     def reset(
         self, keys: Array, index: Array | None = None, num_pools: int = 1, params: Tree = None
@@ -138,12 +150,13 @@ class StandardEnv(ProgramEnv):
             index = index if timestep.player is None else per_slot(timestep.player, jnp.int32)
             observation = {"agent_index": index, "observation": observation}
         mask, info = timestep.action_mask, timestep.info or {}
-        mask = spaces.find_mask(timestep.observation) if mask is None else mask
+        mask = masks.find(timestep.observation) if mask is None else mask
         if not self._options.mask_actions:
             mask = None
         elif mask is not None:
-            mask = jnp.concatenate([x.reshape(slots, -1) != 0 for x in jax.tree.leaves(mask)], 1)
-            spaces.check_mask(self.action_space, mask.shape[1])
+            parts = jax.tree.leaves(masks.parts(self.action_space, mask))
+            mask = jnp.concatenate([x.reshape(slots, -1) != 0 for x in parts], 1)
+            masks.check(self.action_space, mask.shape[1])
         refuse_unknown("--log_info key", self.info_keys, info)
         return strongly_typed(state), TimeStep(
             observation=observation,
@@ -225,8 +238,9 @@ class _StandardDeviceEnv(StandardEnv):
         inner._action_repeat *= options.action_repeat  # A suite may have its own.
         options = dataclasses.replace(options, action_repeat=inner._action_repeat)
         self.given_params = inner._changed_params
+        self.replaced_kwargs = inner._params_from_kwargs.keys() & options.overriding_params
         if inner._variation is not None:
-            _check_variation(inner, inner._variation)
+            effects.check_traceable(inner, inner._variation)
             self.member_params = inner._variation.by_member
             self.given_params = {**self.given_params, **inner._variation.as_given()}
         super().__init__(inner, options)
@@ -240,6 +254,13 @@ class _StandardDeviceEnv(StandardEnv):
         return self._conform(
             *self.inner._start(keys, params or self.inner._first_params(len(keys)))
         )
+
+    def check_given(self, kwargs: Collection[str], params: object) -> None:
+        effects.check_params(self.inner, kwargs, params)
+
+    def check_masks(self) -> None:
+        if self.is_masked:
+            effects.check_first_mask(self.inner)
 
     def with_params(self, state: Tree, params: dict[str, Array]) -> Tree:
         (inner, values), timestep = state
@@ -258,25 +279,6 @@ class _StandardDeviceEnv(StandardEnv):
         stock = state.send(self.inner, action, keys)
         state, timestep = self.recv(stock.state)
         return stock._replace(state=state), timestep
-
-
-def _check_variation(env: DeviceEnv, variation: env_params.Variation) -> None:
-    """Refuse a parameter with which the env cannot be traced, though it can with fixed values."""
-    plain = copy.copy(env)
-    plain._variation = None
-    keys = jax.eval_shape(lambda: jax.random.split(jax.random.key(0), 1))
-
-    for name in variation.defaults:
-        try:
-            values = variation.typed({name: jnp.zeros((), jnp.float32)})
-            jax.eval_shape(lambda x, keys: plain._with_params(x).reset(keys), values, keys)
-        except Exception as error:
-            jax.eval_shape(plain.reset, keys)  # Any other mistake in the env is reported as such.
-            raise UsageError(
-                f"The env parameter {name} decides a shape or a Python branch, so it cannot vary "
-                f"within one program ({usercode.summarize(error):.160}). "
-                + env_params.ONE_RUN_EACH.format(name)
-            ) from error
 
 
 def _with_given_params(env: DeviceEnv, given: Tree) -> DeviceEnv:
@@ -304,6 +306,7 @@ def standardize(env: Env, options: EnvOptions) -> StandardEnv:
     info_keys = options.info_keys
     if isinstance(env, DeviceEnv):
         info_keys += tuple(ACHIEVEMENT + name for name in env._achievements)
+        info_keys += tuple(faults.INFO_PREFIX + name for name in env._faults)
         env = copy.copy(env)  # The user may pass one instance to several runs.
         env._applies_time_limit &= options.revision >= revisions.ENFORCED_TIME_LIMIT
         if options.params and not isinstance(env, GymnaxEnv):

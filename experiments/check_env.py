@@ -52,6 +52,8 @@ def main(arguments: list[str]) -> int:
 def _check(options: Options, flags: Check) -> int:
     env = envs.make(options.env, resolve.env_options(options))
     with contextlib.closing(env):
+        env.check_given(options.env_kwargs or (), options.env_params)
+        env.check_masks()
         for team in env.teams or [None]:
             _check_team(env, team, options, flags)
     print("The env passed.")

@@ -27,7 +27,7 @@ if TYPE_CHECKING:
     from jaxrl_e2e.evaluation.policy import Policy, load_policy
     from jaxrl_e2e.networks.model import Model
     from jaxrl_e2e.networks.torsos import Torso
-    from jaxrl_e2e.program.normalizers import Moments
+    from jaxrl_e2e.program.moments import Moments
     from jaxrl_e2e.schedules import linear
     from jaxrl_e2e.settings import setting
     from jaxrl_e2e.spaces import Box, Discrete
@@ -95,7 +95,7 @@ _MODULES = {
     "evaluation.policy": ["Policy", "load_policy"],
     "networks.model": ["Model"],
     "networks.torsos": ["Torso"],
-    "program.normalizers": ["Moments"],
+    "program.moments": ["Moments"],
     "schedules": ["linear"],
     "settings": ["setting"],
     "spaces": ["Box", "Discrete"],

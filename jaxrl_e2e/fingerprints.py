@@ -4,6 +4,7 @@ It covers code, and the values that code refers to, but not names of files or nu
 a notebook cell that is run again gives the same hash, and one that was edited gives another.
 """
 
+import collections
 import enum
 import functools
 import hashlib
@@ -16,7 +17,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxrl_e2e import redaction, usercode
+from jaxrl_e2e import imports, redaction, usercode
 
 _ATOMS = (bytes, int, float, complex, type(None), range, enum.Enum, PurePath, np.dtype)
 _MOST_DEPTH = 24
@@ -28,6 +29,16 @@ def of(thing: object) -> str:
     for text in _describe(thing, {}, 0):
         digest.update(text.encode(errors="replace") + b"\0")
     return digest.hexdigest()
+
+
+def modules_of(thing: object) -> set[str]:
+    """The names of the user's importable modules that it refers to."""
+    seen: dict[int, object] = {}
+    collections.deque(_describe(thing, seen, 0), 0)
+    names = {x.__name__ for x in seen.values() if isinstance(x, types.ModuleType)}
+    named = (x for x in seen.values() if isinstance(x, type | types.FunctionType))
+    names |= {x.__module__ for x in named if _is_importable(x)}
+    return {name for name in names if name != "__main__" and not _is_from_library(name)}
 
 
 def _describe(x: object, seen: dict[int, object], depth: int) -> Iterator[str]:
@@ -84,14 +95,14 @@ def _function_parts(function: types.FunctionType) -> list[object]:
         except ValueError:  # The variable has no value yet.
             cells.append(None)
     code = function.__code__
-    names = [] if usercode.is_installed(code.co_filename) else names_in(code)
+    names = [] if imports.is_installed(code.co_filename) else _names_in(code)
     used = {name: function.__globals__[name] for name in names if name in function.__globals__}
     return [code, function.__defaults__, function.__kwdefaults__, cells, used]
 
 
-def names_in(code: types.CodeType) -> list[str]:
+def _names_in(code: types.CodeType) -> list[str]:
     inner = (const for const in code.co_consts if isinstance(const, types.CodeType))
-    return [*code.co_names, *(name for const in inner for name in names_in(const))]
+    return [*code.co_names, *(name for const in inner for name in _names_in(const))]
 
 
 def _attributes(x: object) -> dict[str, object]:
@@ -113,7 +124,7 @@ def _is_importable(x: type | types.FunctionType) -> bool:
 
 def _is_from_library(module: str) -> bool:
     file = getattr(sys.modules.get(module), "__file__", None)
-    return usercode.is_installed(file) if file else module in sys.stdlib_module_names
+    return imports.is_installed(file) if file else module in sys.stdlib_module_names
 
 
 def _hash_of_users_module(module: str) -> str | None:

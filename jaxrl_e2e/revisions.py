@@ -5,9 +5,8 @@ A config with no `revision` has revision 0. Each constant is the first revision 
 """
 
 FORMAT = 1
-CURRENT = 1
+CURRENT = 2
 
-SCALED_FLOAT_IMAGES = 1  # An image of 0 to 255 in floats is scaled as one in bytes is.
 STACKED_IMAGES = 1  # An observation with four axes is a stack of images.
 SUITE_SPACES = 1  # The corrected spaces and masks of Navix and EnvPool.
 ENFORCED_TIME_LIMIT = 1  # `DeviceEnv.time_limit` truncates episodes.

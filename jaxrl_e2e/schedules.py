@@ -7,7 +7,7 @@ current value under its name, and its ends under NAME.start and NAME.end.
 import dataclasses
 import re
 from collections.abc import Mapping, Sequence
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -75,9 +75,52 @@ def scheduled(floats: Mapping[str, object]) -> list[str]:
     return sorted(name for name in floats if name + _START in floats)
 
 
-def at(floats: Mapping[str, Any], progress: Any) -> dict[str, Any]:
-    """The program's dict with the values at this point, from 0 to 1."""
-    return dict(floats) | {
-        name: floats[name + _START] + progress * (floats[name + _END] - floats[name + _START])
-        for name in scheduled(floats)
-    }
+def is_rate(name: str) -> bool:
+    return name.endswith("learning_rate")
+
+
+def at(floats: Mapping[str, Any], progress: Any, decay: Any = None) -> dict[str, Any]:
+    """The program's dict with the values at this point. Learning rates follow `decay`, if given."""
+
+    def value(name: str) -> Any:
+        position = decay if is_rate(name) and decay is not None else progress
+        return floats[name + _START] + position * (floats[name + _END] - floats[name + _START])
+
+    return dict(floats) | {name: value(name) for name in scheduled(floats)}
+
+
+class Timeline(NamedTuple):
+    """How far the schedules have come at each update, from 0 to 1. The fields are scalars.
+
+    When a run is extended, its schedules go on from where they were, and stretch to the new end.
+
+    Attributes:
+        end: The update at which schedules end.
+        decay_end: That at which the learning rates' do.
+        start: That at which the run was last extended.
+        progress: How far the schedules had come by then.
+        decay: How far the learning rates' had.
+        recovery: If the rates had decayed to nothing: the share of the way that they rise in each
+            update, toward those of a run that had its new length from the start.
+    """
+
+    end: Any
+    decay_end: Any
+    start: Any = 0
+    progress: Any = 0
+    decay: Any = 0
+    recovery: Any = 0
+
+    def as_arrays(self) -> "Timeline":
+        return Timeline(*map(np.float32, self))
+
+    def at(self, update: Any) -> tuple[Any, Any]:
+        """The progress and the decay in an update, which is given as a float32."""
+
+        def from_start(value: Any, end: Any) -> Any:
+            return (value + (1 - value) * (update - self.start) / (end - self.start)).clip(0, 1)
+
+        decay = from_start(self.decay, self.decay_end)
+        recovered = ((update - self.start + 1) * self.recovery).clip(0, 1)
+        decay += recovered * (update / self.decay_end - decay)
+        return from_start(self.progress, self.end), decay

@@ -4,9 +4,10 @@ A space is a `Box` or a `Discrete`, or dicts and tuples of them. As an action sp
 becomes one `Composite`.
 """
 
+import itertools
 import math
-from collections.abc import Callable, Collection, Mapping
-from typing import Any, TypeAlias, cast
+from collections.abc import Callable, Collection, Iterator, Mapping
+from typing import Any, TypeAlias
 
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
@@ -21,11 +22,9 @@ Nest: TypeAlias = Any  # Values in the structure of a space.
 AnyArray: TypeAlias = Any  # A NumPy or a JAX array.
 MASK_KEY = "action_mask"
 WORLD_KEY = "world_state"  # The part of an observation that is for a central critic.
-EMPTY_MASK_MESSAGE = (
-    f"An {MASK_KEY} leaves no legal action although the episode goes on. "
-    "End the episode there, or keep one action legal."
+OUTSIDE_SPACE = (
+    "The network cannot tell such values apart. Correct the env, or widen its observation_space."
 )
-_IGNORE = "To ignore the mask, use --nomask_actions."
 
 
 class Box:
@@ -56,6 +55,16 @@ class Box:
     def bounded(self) -> np.ndarray:
         """Whether each element has both bounds. A bound of 1e30 or more counts as none."""
         return np.maximum(np.abs(self.low), np.abs(self.high)) < 1e30
+
+    @property
+    def is_integer(self) -> bool:
+        return self.dtype.kind in "biu"
+
+    @property
+    def is_boolean(self) -> bool:
+        """Whether it holds only 0 and 1, as `MultiBinary` does."""
+        is_binary = self.is_integer and bool((self.low >= 0).all() and (self.high <= 1).all())
+        return self.dtype.kind == "b" or is_binary
 
     def __repr__(self) -> str:
         low, high = _brief(self.low.min(initial=np.inf)), _brief(self.high.max(initial=-np.inf))
@@ -96,6 +105,8 @@ class Composite:
         discrete: All choices, end to end. None if there are none.
         box: All real numbers, likewise.
         size: Of a mask, which covers the choices.
+        mask_order: For each value of `discrete`, where a dict's keys are sorted, its place in a
+            mask, where they are as declared. None if those are the same.
     """
 
     dtype = stored_dtype = np.dtype("float32")
@@ -112,6 +123,8 @@ class Composite:
         self.box = Box(numbers[0], numbers[1]) if numbers else None
         self.shape: tuple[int, ...] = (sum(part.low.size for part in leaves(parts)),)
         self.size = self.discrete.size if self.discrete else 0
+        places = _places_in_mask(parts, itertools.count())
+        self.mask_order = None if places == sorted(places) else np.array(places)
 
     def split(self, vector: AnyArray, cast: Callable[[Leaf, AnyArray], AnyArray]) -> Nest:
         """[..., length] in the structure of `parts`."""
@@ -129,6 +142,13 @@ class Composite:
         return repr(self.parts)
 
 
+def _places_in_mask(space: Space, counter: Iterator[int]) -> list[int]:
+    if not isinstance(space, dict | tuple):
+        return [next(counter) for _ in range(space.size if isinstance(space, Discrete) else 0)]
+    declared = {key: _places_in_mask(part, counter) for key, part in _parts_of(space).items()}
+    return [place for key in sorted(declared) for place in declared[key]]
+
+
 def choices_of(space: ActionSpace) -> Discrete | None:
     """What an action mask covers."""
     if isinstance(space, Composite):
@@ -138,11 +158,13 @@ def choices_of(space: ActionSpace) -> Discrete | None:
 
 def as_traced_action(space: ActionSpace, action: AnyArray) -> Nest:
     """Actions of the program in the structure of the env's own space."""
-    if not isinstance(space, Composite):
-        return action
-    return space.split(
-        action, lambda part, x: x.astype("i4" if isinstance(part, Discrete) else "f4")
-    )
+
+    def cast(part: Leaf, x: AnyArray) -> AnyArray:
+        return x.astype("f4" if isinstance(part, Box) and not part.is_integer else "i4")
+
+    if isinstance(space, Composite):
+        return space.split(action, cast)
+    return cast(space, action) if isinstance(space, Box) and space.is_integer else action
 
 
 def as_host_action(space: ActionSpace, action: ArrayLike) -> Nest:
@@ -182,8 +204,13 @@ def map_leaves(
 
 def leaves(space: Space) -> list[Leaf]:
     """The boxes and discrete parts, in the order of `jax.tree.leaves`."""
-    found: list[Leaf] = []
-    map_leaves(lambda _, leaf: found.append(leaf), space)
+    return list(by_path(space).values())
+
+
+def by_path(space: Space, *value: Nest) -> dict[str, Any]:
+    """The boxes and discrete parts by their paths, or else those parts of a value."""
+    found: dict[str, Any] = {}
+    map_leaves(lambda path, *parts: found.setdefault(path, parts[-1]), space, *value)
     return found
 
 
@@ -259,68 +286,22 @@ def with_world_state(observation: Nest, world: Nest) -> Nest:
     return {**parts, WORLD_KEY: world}
 
 
-def find_mask(observation: object, info: object = None) -> AnyArray:
-    """The action mask in an observation or an info dict, or None."""
-    for source in (observation, info):
-        mask = (
-            source.get(MASK_KEY) if isinstance(source, Mapping) else getattr(source, MASK_KEY, None)
-        )
-        if mask is not None:
-            return mask
-    return None
-
-
-def check_mask(space: ActionSpace, entries: int) -> None:
-    if choices_of(space) is None:
-        raise UsageError(f"{MASK_KEY} needs discrete actions, but the env takes {space}. {_IGNORE}")
-    if entries != space.size:
-        raise UsageError(
-            f"{MASK_KEY} has {entries} entries, but {space} needs {space.size}: "
-            "one for each value of each choice. " + _IGNORE
-        )
-
-
-def flat_mask(space: ActionSpace, mask: AnyArray) -> np.ndarray:
-    """One host mask as a vector. For several choices, Gymnasium gives a tuple of masks."""
-    flat = np.concatenate([np.ravel(part) for part in mask_parts(mask)]) != 0
-    check_mask(space, flat.size)
-    return flat
-
-
-def mask_parts(mask: Nest) -> list[AnyArray]:
-    """The arrays of a mask that is a dict or tuple, with None for continuous parts."""
-    if isinstance(mask, Mapping):
-        mask = [mask[key] for key in sorted(mask)]
-    if not isinstance(mask, tuple | list):
-        return [] if mask is None else [mask]
-    return [part for inner in mask for part in mask_parts(inner)]
-
-
-def leaves_no_choice(space: ActionSpace, mask: AnyArray) -> AnyArray:
-    """Whether some part of the action has no legal value, for each mask along the last axis."""
-    ends = np.cumsum(cast(Discrete, choices_of(space)).n.ravel())
-    has_none = ~mask[..., : ends[0]].any(-1)
-    for start, end in zip(ends[:-1], ends[1:], strict=True):
-        has_none = has_none | ~mask[..., start:end].any(-1)
-    return has_none
-
-
 def out_of_range(space: Discrete, x: AnyArray) -> AnyArray:
     """Whether each of a batch of values lies outside the space."""
     outside = (x < space.low.astype(np.int32)) | (x > space.high.astype(np.int32))
     return outside.any(tuple(range(-len(space.shape), 0)))
 
 
-def out_of_range_warning(space: Space) -> str:
-    paths: list[str] = []
-    map_leaves(lambda path, _: paths.append(path), space)
-    parts = [
-        f"{p}: {x}" for p, x in zip(paths, leaves(space), strict=True) if isinstance(x, Discrete)
-    ]
-    return (
-        f"A discrete observation lay outside its space ({'; '.join(parts)}), so the network saw "
-        "it as none of the values. Correct the env or its observation_space."
-    )
+def check_in_range(space: Space, observation: Nest) -> None:
+    """Refuse an observation in NumPy, or a batch, with a discrete value outside its space."""
+
+    def check(path: str, part: Leaf, x: AnyArray) -> None:
+        if isinstance(part, Discrete) and isinstance(x, np.ndarray):
+            outside = x[(x < part.low) | (x > part.high)]
+            if outside.size:
+                raise UsageError(f"The {path} holds {outside[0]}, outside {part}. {OUTSIDE_SPACE}")
+
+    map_leaves(check, space, observation)
 
 
 def cast_action(space: ActionSpace, action: ArrayLike) -> np.ndarray:
@@ -377,17 +358,19 @@ def convert(space: Any, role: str = "observation", path: tuple[str, ...] = ()) -
     )
 
 
-def to_json(space: "Space | Composite") -> Json:
+def to_json(space: "Space | Composite", order: Callable[..., list[Any]] = sorted) -> Json:
+    """Dicts have their keys in this `order`. An action's stay as declared, as its mask is."""
+
     def compact(values: np.ndarray) -> object:
         finite = np.nan_to_num(values)  # Strict JSON has no infinity.
         return (finite.flat[0] if np.unique(finite).size == 1 else finite).tolist()
 
     if isinstance(space, Composite):
-        return to_json(space.parts)
+        return to_json(space.parts, list)
     if isinstance(space, dict):  # As pairs, because keys need not be text.
-        return {"dict": [[key, to_json(space[key])] for key in sorted(space)]}
+        return {"dict": [[key, to_json(space[key], order)] for key in order(space)]}
     if isinstance(space, tuple):
-        return {"tuple": [to_json(part) for part in space]}
+        return {"tuple": [to_json(part, order) for part in space]}
     bounds = {"low": compact(space.low), "high": compact(space.high)}
     kind = "box" if isinstance(space, Box) else "discrete"
     return {kind: {**bounds, "shape": list(space.shape), "dtype": space.dtype.name}}

@@ -342,7 +342,8 @@ class Trajectory(NamedTuple):
         inputs: [T, N, ...] What the policy saw.
         action: [T, N, ...] As the head sampled it, before it was scaled for the env.
         record: [T, N, ...] Whatever `Agent.act` kept for learning.
-        reward: [T, N] For the action, not normalised. 0 in rows that are not valid.
+        reward: [T, N] For the action, not scaled. 0 in rows that are not valid. In `prepare` and
+            `update_state`, rewards far from zero are less the normaliser's offset.
         terminated: [T, N] The step ended its episode, with no bootstrap.
         valid: [T, N] False where `inputs` is a final observation, so that the action was ignored.
         final: [1, N, ...] The inputs that follow the last row.
@@ -386,16 +387,18 @@ class Clock(NamedTuple):
         update: Updates done.
         steps: Env steps done, as a float.
         progress: From 0 to 1 over the schedule.
+        decay: The same for learning rates. It differs only once a run has been extended.
     """
 
     update: Array
     steps: Array
     progress: Array
+    decay: Array
 
     @classmethod
     def finished(cls, update: Array | int = 0) -> "Clock":
         """Past every warm-up and schedule, for a trained policy."""
-        return cls(jnp.int32(update), jnp.float32(jnp.inf), jnp.float32(1))
+        return cls(jnp.int32(update), jnp.float32(jnp.inf), jnp.float32(1), jnp.float32(1))
 
 
 class Shard(NamedTuple):

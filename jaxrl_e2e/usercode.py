@@ -8,16 +8,19 @@ import inspect
 import os
 import re
 import sys
-import sysconfig
 from collections.abc import Callable, Iterable
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+from jaxrl_e2e import imports
 from jaxrl_e2e.errors import UsageError, first_line, unknown
 
 IN_MEMORY = "<python> "  # Starts the stored name of an object that no reference can reach.
-_modules: dict[tuple[Path, str], ModuleType] = {}
+FILE_MODULE = "_user_"  # Starts the name of a module that was loaded by its path.
+_modules: dict[tuple[object, ...], ModuleType] = {}  # By path, and the versions of its files.
+_helpers: dict[str, tuple[Path, str]] = {}  # The path and hash of what those have imported.
+_folders: set[str] = set()  # Theirs, which were added to `sys.path`.
 
 
 def is_reference(name: str) -> bool:
@@ -56,37 +59,7 @@ def file_hash(reference: str) -> str | None:
     """A hash of the file behind a loaded reference, blind to line endings."""
     source = reference.rpartition(":")[0]
     path = source if source.endswith(".py") else getattr(sys.modules.get(source), "__file__", None)
-    return _hash(Path(path)) if path and os.path.isfile(path) else None
-
-
-def announce(names: Iterable[object], source: str | Path, trust_code: bool) -> None:
-    """Say which code a run directory is about to have imported, or refuse it.
-
-    Args:
-        names: Stored envs, agents and networks. Those that are built in need no notice.
-        source: The run directory.
-        trust_code: False refuses any import.
-    """
-    for name in dict.fromkeys(map(str, names)):
-        if (":" not in name and not name.startswith("unity//")) or name.startswith(IN_MEMORY):
-            continue
-        if not trust_code:
-            raise UsageError(
-                f"{source} names the code {name}, which --notrust_code (trust_code=False) forbids "
-                "importing. If you trust that code, name it yourself or leave the flag out."
-            )
-        print(f"Importing {name}, which {source} names.", file=sys.stderr, flush=True)
-
-
-def announce_python(python: str | None, source: str | Path, trust_code: bool) -> None:
-    """As `announce`, for the interpreter that a run directory names."""
-    if python and not trust_code:
-        raise UsageError(
-            f"{source} names the program {python}, which --notrust_code (trust_code=False) forbids "
-            "running. If you trust it, give it yourself as --env_python."
-        )
-    if python:
-        print(f"Running {python}, which {source} names.", file=sys.stderr, flush=True)
+    return imports.hash_file(Path(path)) if path and os.path.isfile(path) else None
 
 
 def load(reference: str) -> Any:
@@ -143,7 +116,7 @@ def place_of(error: BaseException) -> str:
     place, trace = "", error.__traceback__
     while trace is not None:
         file = trace.tb_frame.f_code.co_filename
-        if not file.startswith("<") and not is_installed(file):
+        if not file.startswith("<") and not imports.is_installed(file):
             place = f" ({file}, line {trace.tb_lineno})"
         trace = trace.tb_next
     return place
@@ -156,24 +129,11 @@ def summarize(error: BaseException) -> str:
     return f"{type(error).__name__}: {first_line(error)}{place_of(error)}"
 
 
-def is_installed(file: str) -> bool:
-    """Whether a file belongs to Python, to an installed package or to this one."""
-    folders = [Path(__file__).parent / part for part in ("", "envs", "experiments")]
-    is_ours = any(Path(file).resolve().is_relative_to(folder.resolve()) for folder in folders)
-    return is_ours or "-packages" in file or _in_standard_library(file)
-
-
-def _in_standard_library(file: str) -> bool:
-    path, home = Path(file).resolve(), Path(sysconfig.get_path("stdlib")).resolve()
-    inside = path.is_relative_to(home) and "-packages" not in path.relative_to(home).as_posix()
-    return inside or file in ("built-in", "frozen")
-
-
 def _check_module(module: str, reference: str) -> None:
     top = module.partition(".")[0]
     if top in sys.stdlib_module_names:
         spec = importlib.util.find_spec(top)  # A module of the user's may have taken the name.
-        if spec is None or _in_standard_library(spec.origin or "built-in"):
+        if spec is None or imports.in_standard_library(spec.origin or "built-in"):
             raise _not_user_code(reference, "Python's standard library")
 
 
@@ -194,10 +154,6 @@ def _not_user_code(reference: str, home: str) -> UsageError:
     )
 
 
-def _hash(path: Path) -> str:
-    return hashlib.sha256(path.read_bytes().replace(b"\r\n", b"\n")).hexdigest()
-
-
 def _import(module: str) -> ModuleType:
     if os.getcwd() not in sys.path:  # A console script, unlike `python -m`, leaves it out.
         sys.path.append(os.getcwd())
@@ -205,16 +161,35 @@ def _import(module: str) -> ModuleType:
     return importlib.import_module(module)
 
 
+def _make_importable(folder: Path, helpers: dict[str, tuple[Path, str]]) -> None:
+    """A file imports its neighbours, as a script does, and not an earlier file's of those names."""
+    if str(folder) in _folders or str(folder) not in sys.path:
+        others = [place for place in sys.path if place in _folders and place != str(folder)]
+        _folders.add(str(folder))
+        sys.path[:] = [
+            *(place for place in sys.path if place not in _folders),
+            str(folder),
+            *others,
+        ]
+    ours = {name: x for name, x in helpers.items() if name in _helpers or name not in sys.modules}
+    if any(_helpers.get(name, version) != version for name, version in ours.items()):
+        for name in ours:
+            sys.modules.pop(name, None)
+    _helpers.update(ours)
+    importlib.invalidate_caches()
+
+
 def _import_file(path: Path) -> ModuleType:
     if not path.is_file():
         raise UsageError(f"There is no file {path}. Check the path before the colon.")
-    if _in_standard_library(str(path)):
+    if imports.in_standard_library(str(path)):
         raise _not_user_code(str(path), "Python's standard library")
-    key = path, _hash(path)  # A file that was edited in a notebook's lifetime loads afresh.
-    if key not in _modules:
-        if str(path.parent) not in sys.path:  # Its neighbours are importable, as for a script.
-            sys.path.append(str(path.parent))
-        name = f"_user_{path.stem}_{hashlib.sha256(str(path).encode()).hexdigest()[:8]}"
+    found = imports.helpers_of(imports.Module.of_file(path))
+    helpers = {name: (file, imports.hash_file(file)) for name, file in found}
+    key = path, imports.hash_file(path), *helpers.values()
+    if key not in _modules:  # What was edited in a notebook's lifetime loads afresh.
+        _make_importable(path.parent, helpers)
+        name = f"{FILE_MODULE}{path.stem}_{hashlib.sha256(str(path).encode()).hexdigest()[:8]}"
         module = sys.modules[name] = ModuleType(name)
         module.__file__ = str(path)
         exec(compile(path.read_bytes(), path, "exec"), vars(module))

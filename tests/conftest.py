@@ -17,6 +17,9 @@ if "JAX_COMPILATION_CACHE_DIR" not in os.environ:  # Parallel workers and subpro
     _cache = tempfile.TemporaryDirectory(ignore_cleanup_errors=True)
     os.environ["JAX_COMPILATION_CACHE_DIR"] = _cache.name
     os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0.1"
+if "PYTEST_XDIST_WORKER" not in os.environ:  # Where the key is kept that signs the user's own runs.
+    _state = tempfile.TemporaryDirectory(ignore_cleanup_errors=True)
+    os.environ["XDG_STATE_HOME"] = _state.name
 
 
 @pytest.fixture(autouse=True)

@@ -148,7 +148,7 @@ class Compiled:
         return self
 
     def advance(self, updates):
-        chunk = Chunk.of(self.update, self.update + updates, self.config.schedule_updates)
+        chunk = Chunk.of(self.update, self.update + updates, self.config.timeline)
         host = self.config.env.host
         self.state = jax.block_until_ready(
             host.run(lambda: self.program.run_chunk(self.state, chunk))

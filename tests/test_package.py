@@ -10,14 +10,16 @@ from support import TESTS
 import jaxrl_e2e as rl
 
 PACKAGE = TESTS.parent / "jaxrl_e2e"
-LAYERS = ["redaction", "revisions", "formatting", "streams", "errors", "usercode", "locations"]
-LAYERS += ["schedules"]
+LAYERS = ["redaction", "revisions", "formatting", "streams", "errors", "imports", "usercode"]
+LAYERS += ["locations", "schedules"]
 LAYERS += [
     "settings",
+    "references",
     "ranges",
     "fingerprints",
     "signals",
     "spaces",
+    "masks",
     "padding",
     "types",
     "subprocesses",

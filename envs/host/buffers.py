@@ -29,6 +29,7 @@ class Layout:
     info_keys: tuple[str, ...]
     masked: bool = False
     ignores_mask: bool = False  # The env may give one, but --nomask_actions turns it off.
+    has_mask_method: bool = False  # The mask comes from the env's `action_masks()`.
     agents: tuple[Hashable, ...] | None = None  # Their ids, in a multi-agent env.
     action_repeat: int = 1
     padding: Padding | None = None  # If the agents differ in their spaces.
@@ -36,6 +37,7 @@ class Layout:
     has_turns: bool = False  # The last of `info_keys` holds the player to move.
     has_waits: bool = False  # The last of `info_keys` holds `TimeStep.waiting`.
     vector_size: int | None = None  # The envs of one vector env; 0 if its factory takes `num_envs`.
+    declares_autoreset: bool = True  # A vector env says in its metadata when it resets.
     can_save: bool = False  # The env has `get_state` and `set_state`.
 
     @property

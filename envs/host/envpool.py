@@ -13,7 +13,7 @@ from collections.abc import Iterator
 import jax.numpy as jnp
 import numpy as np
 
-from jaxrl_e2e import revisions, spaces
+from jaxrl_e2e import masks, revisions, spaces
 from jaxrl_e2e.backend.tuning import HostFunction
 from jaxrl_e2e.envs.host.bridge import HostBridge, HostState
 from jaxrl_e2e.envs.host.buffers import Buffers, Column, Layout
@@ -233,7 +233,7 @@ class EnvPoolPool:
             source = info if self._task.mask_key in info else observation
             buffers.mask[rows] = source[self._task.mask_key].reshape(len(reward), -1)
             # A player with no legal move still has to make the one that ends its game.
-            buffers.mask[spaces.leaves_no_choice(layout.action_space, buffers.mask)] = True
+            buffers.mask[masks.leaves_no_choice(layout.action_space, buffers.mask)] = True
         scalars = buffers.scalars[rows]
         first = scalars[:, [Column.TERMINATED, Column.TRUNCATED]].any(1)
         reward = np.where(first, 0, reward)  # After a reset, dm_control's is uninitialised memory.

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxrl_e2e import spaces
+from jaxrl_e2e import masks, spaces
 from jaxrl_e2e.envs.host import simulators
 from jaxrl_e2e.envs.host.buffers import Layout
 from jaxrl_e2e.envs.host.simulators import PythonEnv
@@ -46,7 +46,7 @@ def layout_of(
             spaces.convert_observation(_space_of(env, agent, "observation"), options.drop_obs),
             spaces.convert_action(_space_of(env, agent, "action")),
             options.mask_actions
-            and spaces.find_mask(observations.get(agent), infos.get(agent)) is not None,
+            and masks.find(observations.get(agent), infos.get(agent)) is not None,
         )
         for agent in agents
     ]
@@ -133,15 +133,11 @@ class MultiAgent:
         self, slot: int, observation: spaces.Nest, info: Any, done: bool, state: object
     ) -> None:
         if padding := self._writer.layout.padding:
-            number, mask = slot % len(self._slots), spaces.find_mask(observation, info)
+            number, mask = slot % len(self._slots), masks.find(observation, info)
             agent = padding.spaces_of_agent(number)
             if mask is not None and not agent.is_masked and not self._writer.layout.ignores_mask:
                 raise UsageError(simulators.MASK_NOT_IN_RESET)
-            flat = (
-                spaces.flat_mask(agent.action, mask)
-                if agent.is_masked and mask is not None
-                else None
-            )
+            flat = masks.flat(agent.action, mask) if agent.is_masked and mask is not None else None
             observation, info = padding.pad(number, observation, flat), {}
         observation = observation if state is None else spaces.with_world_state(observation, state)
         self._writer.observe(slot, observation, info, done)
@@ -168,7 +164,8 @@ class MultiAgent:
             # Some envs go on observing an agent that has left, so one that is back must be live.
             is_back = not done and agent in (getattr(self.env, "agents", None) or [agent])
             if not acted and not (agent in observations and (agent not in self._left or is_back)):
-                rows.append((slot, 0.0, True, False, False, {}))
+                late = rewards.get(agent, 0.0) if agent in self._left else 0.0  # A fault, unless 0.
+                rows.append((slot, late, True, False, False, {}))
                 continue
             if agent in observations:
                 self._observe(slot, observations[agent], info, done, state)

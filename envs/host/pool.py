@@ -14,7 +14,7 @@ from typing import TypeVar
 import cloudpickle
 import numpy as np
 
-from jaxrl_e2e import subprocesses
+from jaxrl_e2e import redaction, subprocesses
 from jaxrl_e2e.envs.host import worker
 from jaxrl_e2e.envs.host.buffers import Buffers, Layout
 from jaxrl_e2e.envs.host.handle import PoolRequest
@@ -91,7 +91,9 @@ class ProcessPool:
             assignment = worker.Assignment(
                 rows.tolist(), [numbers[i] for i in rows], [seeds[i] for i in rows]
             )
-            task = cloudpickle.dumps((factory, layout, path, len(seeds), assignment))
+            task = cloudpickle.dumps(
+                (factory, layout, path, len(seeds), assignment, redaction.known())
+            )
             self._workers.append(
                 subprocesses.Worker(worker.__name__, environment={"JAX_PLATFORMS": "cpu"})
             )

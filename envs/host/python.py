@@ -9,9 +9,9 @@ from typing import TypeVar
 import cloudpickle
 
 from jaxrl_e2e import signals, spaces, usercode
-from jaxrl_e2e.envs.host import multiagent, simulators, turns, vector, wire
+from jaxrl_e2e.envs.host import multiagent, rehearsal, remote, simulators, turns, vector, wire
 from jaxrl_e2e.envs.host.bridge import HostBridge
-from jaxrl_e2e.envs.host.buffers import Buffers, Layout
+from jaxrl_e2e.envs.host.buffers import Layout
 from jaxrl_e2e.envs.host.pool import LocalPool, ProcessPool
 from jaxrl_e2e.envs.host.simulators import Factory, Limit, PythonEnv
 from jaxrl_e2e.envs.options import EnvOptions
@@ -25,7 +25,7 @@ _Result = TypeVar("_Result")
 def call_with_timeout(
     name: str, what: str, function: Callable[[], _Result], timeout: float
 ) -> _Result:
-    """Call an env's "constructor" or first "reset" in this process. A stop interrupts it too."""
+    """Call an env's "constructor", "reset" or "step" in this process. A stop interrupts it too."""
     seconds, message = Limit.of(what, timeout)
     with signals.Watchdog() as watchdog:
         return watchdog.call(function, seconds, f"The env {name} failed. {message}")
@@ -52,10 +52,11 @@ def make(
     elif hasattr(sample, "step_async"):
         raise UsageError(f"{name} is a vector env, but not in Gymnasium's API. Give a single env.")
     try:
+        _refuse_running_normalizer(sample)
         if is_turn_based:
             sample = turns.TurnBased(sample)
             factory = dataclasses.replace(factory, wrapper=turns.TurnBased)
-        layout = _layout_of(name, sample, options, is_sized)
+        layout = _checked_layout(name, sample, options, is_sized)
     except UsageError as error:
         raise UsageError(f"The env {name} cannot be used. {error}") from error
     except RunError:
@@ -74,34 +75,45 @@ def make(
     return bridge
 
 
-def _layout_of(name: str, env: PythonEnv, options: EnvOptions, is_sized: bool) -> Layout:
-    """This resets the env, which is the only way to learn of its masks and agents."""
-    observation, info = call_with_timeout(
-        name, "reset", lambda: simulators.reset(env, 0), options.timeout
-    )
-    if vector.is_vector(env):
-        return vector.layout_of(name, env, (observation, info), options, is_sized)
-    can_save = _can_save(name, env)
-    if agents := multiagent.agents_of(env, observation):
-        layout = multiagent.layout_of(name, env, agents, observation, info, options)
-        multiagent.MultiAgent(env, simulators.Writer(layout, Buffers(layout, 1)), 0).show(
-            observation, info
+def _refuse_running_normalizer(env: PythonEnv) -> None:
+    is_remote = isinstance(env, remote.RemoteEnv)
+    if wrapper := env.running_normalizer() if is_remote else wire.running_normalizer(env):
+        flag = "--normalize_obs" if "Observation" in wrapper else "--normalize_reward"
+        raise UsageError(
+            f"The statistics in its {wrapper} wrapper would differ between copies of the env, and "
+            f"be lost after training. Take the wrapper out, and use {flag}."
         )
-        return dataclasses.replace(layout, can_save=can_save)
+
+
+def _checked_layout(name: str, env: PythonEnv, options: EnvOptions, is_sized: bool) -> Layout:
+    """This resets the env, which is the only way to learn of its masks and agents, and steps it."""
+    first = call_with_timeout(name, "reset", lambda: simulators.reset(env, 0), options.timeout)
+    if vector.is_vector(env):
+        layout = vector.layout_of(name, env, first, options, is_sized)
+    elif agents := multiagent.agents_of(env, first[0]):
+        layout = multiagent.layout_of(name, env, agents, *first, options)
+    else:
+        layout = _single_layout(name, env, first, options)
+    if layout.vector_size is None:
+        layout = dataclasses.replace(layout, can_save=_can_save(name, env))
+    timed = functools.partial(call_with_timeout, name, "step", timeout=options.timeout)
+    rehearsal.rehearse(env, layout, first, timed)
+    return layout
+
+
+def _single_layout(
+    name: str, env: PythonEnv, first: tuple[spaces.Nest, simulators.Info], options: EnvOptions
+) -> Layout:
     has_turns = isinstance(env, turns.TurnBased) and env.is_zero_sum
-    layout = Layout(
+    return Layout(
         name,
         spaces.convert_observation(env.observation_space, options.drop_obs),
         spaces.convert_action(env.action_space),
         options.info_keys + ((turns.PLAYER,) if has_turns else ()),
-        masked=options.mask_actions and spaces.find_mask(observation, info) is not None,
-        ignores_mask=not options.mask_actions,
         action_repeat=options.action_repeat,
         has_turns=has_turns,
-        can_save=can_save,
+        **simulators.mask_source(env, first, options.mask_actions),
     )
-    simulators.Writer(layout, Buffers(layout, 1)).observe(0, observation, info, False)
-    return layout
 
 
 def _can_save(name: str, env: PythonEnv) -> bool:

@@ -128,6 +128,9 @@ class RemoteEnv:
             self._methods.add(name)
         return lambda *args, **kwargs: self._server.ask("call", self._number, name, args, kwargs)
 
+    def running_normalizer(self) -> str | None:
+        return self._server.ask("running_normalizer", self._number)
+
     def close(self) -> None:
         with contextlib.suppress(AttributeError, RunError):
             self.__getattr__("close")()

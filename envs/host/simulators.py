@@ -8,7 +8,8 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from jaxrl_e2e import spaces, usercode
+from jaxrl_e2e import masks, spaces, usercode
+from jaxrl_e2e.envs.host import wire
 from jaxrl_e2e.envs.host.buffers import Buffers, Layout
 from jaxrl_e2e.errors import UsageError
 
@@ -18,6 +19,9 @@ Info: TypeAlias = Mapping[str, Any]
 INDEX_SHARE = "JAXRL_E2E_INDEX_SHARE"
 FINAL_KEYS = ("final_observation", "final_obs", "terminal_observation")
 MASK_NOT_IN_RESET = f"Its step gives an {spaces.MASK_KEY}, so its reset must too."
+ONE_REWARD = (
+    "Combine several objectives in a wrapper, and give several agents PettingZoo's parallel API."
+)
 _BUILD_SECONDS = 30.0  # A constructor may take this long under any timeout: it may start a program.
 
 
@@ -87,6 +91,14 @@ def _is_cut(info: object) -> bool:
     return isinstance(info, Mapping) and bool(info.get("TimeLimit.truncated"))
 
 
+def mask_source(env: PythonEnv, first: tuple[spaces.Nest, Info], is_used: bool) -> dict[str, Any]:
+    """The fields of a `Layout` that say where masks come from, given the result of a reset."""
+    is_given = masks.find(*first) is not None
+    has_method = is_used and not is_given and wire.mask_method(env) is not None
+    masked = is_used and (is_given or has_method)
+    return dict(masked=masked, ignores_mask=not is_used, has_mask_method=has_method)
+
+
 class Writer:
     """Checks what an env returns, and copies it to a slot, so the env may reuse its arrays."""
 
@@ -110,7 +122,7 @@ class Writer:
             spaces.map_leaves(
                 functools.partial(copy_part, slot), layout.observation_space, into, observation
             )
-            mask = spaces.find_mask(observation, info)
+            mask = masks.find(observation, info)
         if buffers.mask is None:
             if mask is not None and not layout.ignores_mask:
                 raise UsageError(MASK_NOT_IN_RESET)
@@ -119,9 +131,9 @@ class Writer:
                 raise UsageError(f"Its reset gives an {spaces.MASK_KEY}, so every step must too.")
             buffers.mask[slot] = True
         else:
-            buffers.mask[slot] = spaces.flat_mask(layout.action_space, mask)
-            if not done and spaces.leaves_no_choice(layout.action_space, buffers.mask[slot]):
-                raise UsageError(spaces.EMPTY_MASK_MESSAGE)
+            buffers.mask[slot] = masks.flat(layout.action_space, mask)
+            if not done and masks.leaves_no_choice(layout.action_space, buffers.mask[slot]):
+                raise UsageError(masks.EMPTY_MESSAGE)
 
     def record(
         self,
@@ -167,7 +179,8 @@ def _fits(value: np.ndarray, dtype: np.dtype) -> bool:
 def _number(field: str, value: object) -> float:
     array = np.asarray(value)
     if array.size != 1 or array.dtype.kind not in "biuf":
-        raise UsageError(f"Its {field} must be one number, but it is {value!r:.80}.")
+        remedy = f" {ONE_REWARD}" if field == "reward" else ""
+        raise UsageError(f"Its {field} must be one number, but it is {value!r:.80}.{remedy}")
     return float(array.item())
 
 
@@ -176,6 +189,7 @@ class SingleAgent:
 
     def __init__(self, env: PythonEnv, writer: Writer, slot: int):
         self.env, self._writer, self._slot = env, writer, slot
+        self._mask_method = wire.mask_method(env) if writer.layout.has_mask_method else None
         self.is_over = False
 
     def get_progress(self) -> object:
@@ -186,8 +200,11 @@ class SingleAgent:
         self.is_over = progress
 
     def reset(self, seed: int | None) -> None:
-        observation, info = reset(self.env, seed)
-        self._writer.observe(self._slot, observation, info, False)
+        self.show(*reset(self.env, seed))
+
+    def show(self, observation: spaces.Nest, info: Info) -> None:
+        """Write the results of a reset."""
+        self._writer.observe(self._slot, observation, self._with_mask(info), False)
         self._writer.record(self._slot, 0.0, False, False, True, False, {})
         self.is_over = False
 
@@ -199,5 +216,10 @@ class SingleAgent:
         if self.is_over:  # An env that has reset itself leaves its final observation here.
             kept = (info[key] for key in FINAL_KEYS if (info or {}).get(key) is not None)
             observation = next(kept, observation)
-        writer.observe(slot, observation, info, self.is_over)
+        writer.observe(
+            slot, observation, info if terminated else self._with_mask(info), self.is_over
+        )
         writer.record(slot, reward, terminated, truncated, False, self.is_over, info)
+
+    def _with_mask(self, info: Info) -> Info:
+        return info if self._mask_method is None else {spaces.MASK_KEY: self._mask_method()}

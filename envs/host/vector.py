@@ -2,13 +2,13 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
-from jaxrl_e2e import spaces
-from jaxrl_e2e.envs.host import simulators
+from jaxrl_e2e import masks, spaces
+from jaxrl_e2e.envs.host import simulators, wire
 from jaxrl_e2e.envs.host.buffers import Buffers, Column, Layout
 from jaxrl_e2e.envs.host.simulators import Factory, Info, PythonEnv
 from jaxrl_e2e.envs.options import EnvOptions
@@ -16,10 +16,11 @@ from jaxrl_e2e.errors import UsageError
 
 # Keys of the info: `TimeStep.waiting`, and after a reset, the envs that have yet to begin.
 WAITING, ABSENT = "jaxrl_e2e.waiting", "jaxrl_e2e.absent"
-_NEXT_STEP = (
+NEXT_STEP = (
     "All its envs step together, so an env that has ended needs a step of its own to reset. Build "
     "it with autoreset_mode=gymnasium.vector.AutoresetMode.NEXT_STEP, or give a single env."
 )
+RESETS_AT_ONCE = f"It resets in the step that ends an episode. {NEXT_STEP}"
 
 
 def is_vector(env: PythonEnv) -> bool:
@@ -30,9 +31,9 @@ def layout_of(
     name: str, env: PythonEnv, first: tuple[spaces.Nest, Info], options: EnvOptions, is_sized: bool
 ) -> Layout:
     """`first` is from its reset. `is_sized` says whether its factory takes `num_envs`."""
-    mode = getattr(env, "metadata", {}).get("autoreset_mode", "NextStep")
-    if getattr(mode, "value", mode) != "NextStep":
-        raise UsageError(f"Its autoreset mode is {getattr(mode, 'value', mode)}. {_NEXT_STEP}")
+    mode = getattr(env, "metadata", {}).get("autoreset_mode")
+    if getattr(mode, "value", mode) not in ("NextStep", None):
+        raise UsageError(f"Its autoreset mode is {getattr(mode, 'value', mode)}. {NEXT_STEP}")
     if options.action_repeat > 1 or options.stagger_starts:
         raise UsageError(
             "--action_repeat and --stagger_starts step some envs without the others, which a "
@@ -44,58 +45,46 @@ def layout_of(
         spaces.convert_observation(env.single_observation_space, options.drop_obs),
         spaces.convert_action(env.single_action_space),
         options.info_keys + ((WAITING,) if has_waits else ()),
-        masked=options.mask_actions and spaces.find_mask(*first) is not None,
         has_waits=has_waits,
         vector_size=0 if is_sized else int(env.num_envs),
+        declares_autoreset=has_waits or mode is not None,
+        **simulators.mask_source(env, first, options.mask_actions),
     )
 
 
-class VectorBatch:
-    """As `EnvBatch`. An evaluation may use only the first envs of its last simulator."""
+class VectorEnv:
+    """One vector env in some rows. An evaluation may use only the first of its envs."""
 
-    def __init__(self, factory: Factory, layout: Layout, buffers: Buffers):
-        self._factory, self._layout, self._buffers = factory, layout, buffers
-        self._simulators: list[tuple[PythonEnv, slice]] = []  # Each with its rows.
+    def __init__(self, env: PythonEnv, layout: Layout, buffers: Buffers, rows: slice):
+        self.env, self._layout, self._buffers, self._rows = env, layout, buffers, rows
+        self._size, self._count = int(env.num_envs), rows.stop - rows.start
+        self._mask_method = wire.mask_method(env) if layout.has_mask_method else None
 
-    def start(self, assignment: Any, call: Callable[[str, Callable[[], Any]], Any]) -> None:
-        rows, size = assignment.rows, self._layout.vector_size or len(assignment.rows)
-        sized = {} if self._layout.vector_size else {"num_envs": size}
-        for start in range(0, len(rows), size):
-            build = functools.partial(self._factory, assignment.numbers[start], **sized)
-            env, env_rows = call("constructor", build), rows[start : start + size]
-            self._simulators.append((env, slice(env_rows[0], env_rows[-1] + 1)))
-            if env.num_envs != size:
-                raise UsageError(f"It has {env.num_envs} envs, where {size} were expected.")
-        self._size = size
-        call("reset", functools.partial(self.reset, assignment.seeds))
+    def reset(self, seed: int) -> None:
+        self.show(*simulators.reset(self.env, seed))
 
-    def reset(self, seeds: list[int]) -> None:
-        for (env, rows), seed in zip(self._simulators, seeds[:: self._size], strict=True):
-            scalars = self._buffers.scalars[rows]  # So that this counts as first.
-            scalars[:, Column.TERMINATED], scalars[:, Column.GAME_OVER] = 1, 0
-            observation, info = simulators.reset(env, seed)
-            zeros = np.zeros(self._size)
-            self.write(rows, observation, zeros, info.get(ABSENT, zeros), zeros, info)
+    def show(self, observation: spaces.Nest, info: Info) -> None:
+        """Write the results of a reset."""
+        scalars, zeros = self._buffers.scalars[self._rows], np.zeros(self._size)
+        scalars[:, Column.TERMINATED], scalars[:, Column.GAME_OVER] = 1, 0  # So this is first.
+        self._write(observation, zeros, info.get(ABSENT, zeros), zeros, info)
 
     def step(self) -> None:
-        for env, rows in self._simulators:
-            action = self._buffers.action[rows]
-            action = action[np.arange(self._size) % len(action)]
-            result = env.step(spaces.as_host_action(self._layout.action_space, action))
-            if len(result) != 5 or any(key in result[4] for key in simulators.FINAL_KEYS):
-                raise UsageError(f"It resets in the step that ends an episode. {_NEXT_STEP}")
-            self.write(rows, *result)
+        action = self._buffers.action[self._rows][np.arange(self._size) % self._count]
+        result = self.env.step(spaces.as_host_action(self._layout.action_space, action))
+        if len(result) != 5 or any(key in result[4] for key in simulators.FINAL_KEYS):
+            raise UsageError(RESETS_AT_ONCE)
+        if np.size(result[1]) != self._size:
+            raise UsageError(
+                f"Its rewards must be one number for each env, but they have the shape "
+                f"{np.shape(result[1])}. {simulators.ONE_REWARD}"
+            )
+        self._write(*result)
 
-    def write(
-        self,
-        rows: slice,
-        observation: spaces.Nest,
-        reward: Any,
-        terminated: Any,
-        truncated: Any,
-        info: Info,
+    def _write(
+        self, observation: spaces.Nest, reward: Any, terminated: Any, truncated: Any, info: Info
     ) -> None:
-        layout, buffers, count = self._layout, self._buffers, rows.stop - rows.start
+        layout, buffers, rows, count = self._layout, self._buffers, self._rows, self._count
 
         def copy(path: str, space: spaces.Leaf, into: np.ndarray, value: spaces.Nest) -> None:
             simulators.copy_part(rows, path, space, into, value[:count])
@@ -104,10 +93,10 @@ class VectorBatch:
         scalars = buffers.scalars[rows]
         was_done = scalars[:, Column.TRUNCATED] + scalars[:, Column.TERMINATED] > 0
         scalars[:, Column.REWARD] = scalars[:, Column.SCORE] = reward[:count]
-        scalars[:, Column.TERMINATED], scalars[:, Column.TRUNCATED] = (
-            terminated[:count],
-            truncated[:count],
-        )
+        if not layout.declares_autoreset and scalars[was_done, Column.REWARD].any():
+            raise UsageError(RESETS_AT_ONCE)  # A step that only resets earns nothing.
+        scalars[:, Column.TERMINATED] = terminated[:count]
+        scalars[:, Column.TRUNCATED] = truncated[:count]
         is_done = np.logical_or(terminated, truncated)[:count]
         has_begun = ~was_done | (scalars[:, Column.GAME_OVER] > 0)
         scalars[:, Column.GAME_OVER] = is_done & has_begun
@@ -116,25 +105,56 @@ class VectorBatch:
             values = np.where(info.get(f"_{key}", True), info.get(key, np.nan), np.nan)
             scalars[:, column] = np.broadcast_to(values, len(reward))[:count]
         if buffers.mask is not None:
-            self._write_mask(buffers.mask[rows], observation, info)
+            buffers.mask[rows] = self._mask(observation, info)[:count]
 
-    def _write_mask(
-        self, into: np.ndarray, observation: spaces.Nest, info: Mapping[str, Any]
-    ) -> None:
-        """An env that has ended may give none, which then allows nothing."""
-        parts = spaces.mask_parts(spaces.find_mask(observation, info))
-        if not parts:
-            into[...] = False
-            return
-        mask = np.hstack([np.reshape(part, (len(part), -1)) for part in parts])
-        spaces.check_mask(self._layout.action_space, mask.shape[1])
-        into[...] = mask[: len(into)]
+    def _mask(self, observation: spaces.Nest, info: Info) -> np.ndarray:
+        """[envs, size] An env that has ended may give none, which then allows nothing."""
+        space, nothing = self._layout.action_space, np.zeros(self._layout.action_space.size, bool)
+        mask = self._mask_method() if self._mask_method else masks.find(observation, info)
+        if mask is None:
+            return np.tile(nothing, (self._size, 1))
+        # Gymnasium batches only arrays and dicts. Anything else is kept as an object for each env.
+        is_by_env = self._mask_method or getattr(mask, "dtype", None) == np.dtype(object)
+        if is_by_env:
+            return np.array([nothing if x is None else masks.flat(space, x) for x in mask])
+        joined = np.hstack([np.reshape(x, (len(x), -1)) for x in masks.parts(space, mask)])
+        masks.check(space, joined.shape[1])
+        return joined
+
+
+class VectorBatch:
+    """As `EnvBatch`, for vector envs."""
+
+    def __init__(self, factory: Factory, layout: Layout, buffers: Buffers):
+        self._factory, self._layout, self._buffers = factory, layout, buffers
+        self._simulators: list[VectorEnv] = []
+
+    def start(self, assignment: Any, call: Callable[[str, Callable[[], Any]], Any]) -> None:
+        rows, size = assignment.rows, self._layout.vector_size or len(assignment.rows)
+        sized = {} if self._layout.vector_size else {"num_envs": size}
+        for start in range(0, len(rows), size):
+            build = functools.partial(self._factory, assignment.numbers[start], **sized)
+            env, own = call("constructor", build), rows[start : start + size]
+            own_rows = slice(own[0], own[-1] + 1)
+            self._simulators.append(VectorEnv(env, self._layout, self._buffers, own_rows))
+            if env.num_envs != size:
+                raise UsageError(f"It has {env.num_envs} envs, where {size} were expected.")
+        self._size = size
+        call("reset", functools.partial(self.reset, assignment.seeds))
+
+    def reset(self, seeds: list[int]) -> None:
+        for simulator, seed in zip(self._simulators, seeds[:: self._size], strict=True):
+            simulator.reset(seed)
+
+    def step(self) -> None:
+        for simulator in self._simulators:
+            simulator.step()
 
     def render(self) -> np.ndarray:
-        env = self._simulators[0][0]
+        env = self._simulators[0].env
         return np.array(env.render()[0] if getattr(env, "render_mode", None) == "rgb_array" else ())
 
     def close(self) -> None:
-        for env, _ in self._simulators:
+        for simulator in self._simulators:
             with contextlib.suppress(Exception):
-                env.close()
+                simulator.env.close()

@@ -7,6 +7,7 @@ Arrays are sent as plain bytes, since one version of NumPy cannot unpickle anoth
 from __future__ import annotations
 
 import enum
+import functools
 import importlib
 import importlib.util
 import inspect
@@ -21,6 +22,7 @@ from collections.abc import Mapping
 from typing import Any
 
 PROTOCOL = 4
+MASK_METHOD = "action_masks"
 _SPACE_FIELDS = ("low", "high", "shape", "dtype", "n", "nvec", "start", "spaces")
 _PLAIN, _NESTS = (type(None), bool, int, float, str), (list, tuple)
 
@@ -73,6 +75,48 @@ def decode(value: Any) -> Any:
     return (list if kind == "list" else tuple)(map(decode, parts))
 
 
+def _layers(env: Any) -> list[Any]:
+    """An env, and those inside it from the outermost on."""
+    layers = [env]
+    while len(layers) < 100 and hasattr(getattr(layers[-1], "env", None), "step"):
+        layers.append(layers[-1].env)
+    return layers
+
+
+def _copies_have(env: Any, name: str) -> bool:
+    """Whether this is one of Gymnasium's vectors of single envs, and they have an attribute."""
+    modules = ("gymnasium.vector.sync_vector_env", "gymnasium.vector.async_vector_env")
+    is_of_copies = getattr(getattr(env, "call", None), "__module__", None) in modules
+    return is_of_copies and all(env.call("has_wrapper_attr", name))
+
+
+def mask_method(env: Any) -> Any:
+    """sb3-contrib's `action_masks`, which Gymnasium's wrappers do not pass on. None without one."""
+    for layer in _layers(env):
+        if callable(getattr(layer, MASK_METHOD, None)):
+            return getattr(layer, MASK_METHOD)
+        if _copies_have(layer, MASK_METHOD):
+            return functools.partial(layer.call, MASK_METHOD)
+        if not hasattr(layer, "wrapper_spec") and not hasattr(layer, "single_action_space"):
+            break  # An env that is not a wrapper may take other actions than the one inside it.
+    return None
+
+
+def running_normalizer(env: Any) -> str | None:
+    """The name of a wrapper of Gymnasium's in the env whose statistics are still changing."""
+    for name, wrapper in (("obs_rms", "NormalizeObservation"), ("return_rms", "NormalizeReward")):
+        for layer in _layers(env):
+            if hasattr(layer, name) and getattr(layer, "update_running_mean", True):
+                return wrapper
+            if _copies_have(layer, name) and any(layer.get_attr("update_running_mean")):
+                return wrapper
+    return None
+
+
+def _attribute(env: Any, name: str) -> Any:
+    return (name == MASK_METHOD and mask_method(env)) or getattr(env, name)
+
+
 def _load(reference: str) -> Any:
     """A factory from `file.py:attr`, `module:attr`, or `gym/NAME`."""
     if reference.startswith("gym/"):
@@ -111,13 +155,16 @@ class _Server:
 
     def get(self, number: int, name: str) -> tuple[bool, Any]:
         """Whether an attribute is a method, and else its value."""
-        value = getattr(self._envs[number], name)
+        value = _attribute(self._envs[number], name)
         if name == "spec":
             value = {"max_episode_steps": getattr(value, "max_episode_steps", None)}
         return callable(value), value
 
     def call(self, number: int, name: str, args: list[Any], kwargs: dict[str, Any]) -> Any:
-        return getattr(self._envs[number], name)(*args, **kwargs)
+        return _attribute(self._envs[number], name)(*args, **kwargs)
+
+    def running_normalizer(self, number: int) -> str | None:
+        return running_normalizer(self._envs[number])
 
 
 def _exit_with_parent(parent: int) -> None:

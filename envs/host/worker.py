@@ -140,8 +140,8 @@ def main() -> None:
     with contextlib.ExitStack() as closing:
         try:
             sys.path[:] = pickle.load(requests)
-            factory, layout, path, num_envs, assignment = pickle.load(requests)
-            redaction.redact(factory.kwargs)  # From here on, what the env prints lacks its secrets.
+            factory, layout, path, num_envs, assignment, secrets = pickle.load(requests)
+            redaction.remember(secrets)  # From here on, what the env prints lacks them.
             if isinstance(factory.target, str):
                 usercode.load(factory.target)
             with open(path, "r+b") as file:

@@ -3,14 +3,13 @@
 import copy
 import dataclasses
 import functools
-import inspect
 from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar, Self
 
 import flax.linen as nn
 import jax.numpy as jnp
 
-from jaxrl_e2e import fingerprints, revisions, schedules, settings, spaces, usercode
+from jaxrl_e2e import revisions, schedules, settings, spaces, usercode
 from jaxrl_e2e.agents import minibatches
 from jaxrl_e2e.errors import UsageError, refuse_unknown, unknown
 from jaxrl_e2e.networks import images, memory, torsos
@@ -50,6 +49,7 @@ class Agent:
         name: What `--agent` takes for a built-in agent.
         given: The fields that were passed explicitly, rather than left at their defaults.
         revision: The version of behaviour that the run started with, and keeps on a resume.
+        starts_trained: Whether its first weights come from `--init_from`.
         has_critic: Whether a part of the network can make use of `critic_obs`.
         takes_turns: Whether its returns change their sign when the move passes to the opponent.
     """
@@ -57,6 +57,7 @@ class Agent:
     name: ClassVar[str]
     given: ClassVar[frozenset[str]]
     revision: ClassVar[int] = revisions.CURRENT
+    starts_trained: ClassVar[bool] = False
     has_critic: ClassVar[bool] = True
     takes_turns: ClassVar[bool] = False
 
@@ -98,12 +99,22 @@ class Agent:
     gamma: float = _update(0.99, "The discount factor.", low=0, high=1)
 
     normalize_obs: bool = _normalizers(False, "Standardise each element of the observation.")
-    obs_epsilon: float = _normalizers(1e-8, "Added to each element's variance.", above=0)
-    obs_clip: float = _normalizers(10.0, "Clip standardised observations to this size.", above=0)
+    normalize_booleans: bool = _normalizers(False, "Standardise parts that hold only 0 and 1, too.")
+    obs_epsilon: float = _normalizers(0.0, "Added to each element's variance.", low=0)
+    pixel_epsilon: float | None = _normalizers(
+        None, "Added to each pixel's variance, as a share of the largest in its channel.", low=0
+    )
+    obs_clip: float | None = _normalizers(
+        None,
+        "Clip standardised observations to this size. If unset, they are compressed beyond 10.",
+        above=0,
+    )
+    scale_float_images: bool = _normalizers(
+        True, "If they are not standardised, scale floats from 0 to 255 as bytes are."
+    )
     normalize_reward: bool = _normalizers(
         False, "Divide rewards by the standard deviation of discounted returns."
     )
-
     network: Any = _network(
         "auto", "auto, mlp, residual, cnn, small_nature, nature, resnet or file.py:attr."
     )
@@ -142,13 +153,6 @@ class Agent:
         changed = copy.copy(self)
         vars(changed).update(values)
         return changed
-
-    def _built_in_setting(self, name: str, off: Any = None) -> Any:
-        """A setting's value, or `off` if the user's subclass declares and applies it itself.
-
-        Subclasses written before the setting was built in would otherwise apply it twice.
-        """
-        return off if _implements(type(self), name) else getattr(self, name)
 
     def with_floats(self, floats: Mapping[str, object]) -> Self:
         """A copy of the agent with one member's values of the float settings.
@@ -205,11 +209,7 @@ class Agent:
                 "lambda rate: optax.adamw(rate, b2=0.95), and not the transformation itself."
             )
         decay = _DECAYS.get(self.optimizer) if isinstance(self.optimizer, str) else None
-        if (
-            decay is None
-            and self._built_in_setting("weight_decay")
-            and "weight_decay" in self.given
-        ):
+        if decay is None and self.weight_decay and "weight_decay" in self.given:
             raise UsageError("--weight_decay needs --optimizer=adamw or muon.")
         if self.lr_schedule == "adaptive" and self.kl_target is None:
             raise UsageError("--lr_schedule=adaptive needs PPO, with a --target_kl such as 0.01.")
@@ -283,6 +283,7 @@ class Agent:
             platform,
             self.revision,
             critic_paths(observation_space, self.critic_obs or ()),
+            self.scale_float_images,
         )
         head = head_for(action_space, platform)
         network = self.build_network(architecture, head)
@@ -348,7 +349,7 @@ class Agent:
         return model.head.sample(out.logits, noise), Prediction(out.logits, out.value), out.memory
 
     def is_warming_up(self, clock: Clock) -> Array | None:
-        """Whether uniform random actions replace the agent's, with no learning, in this update.
+        """Whether this update only collects data: at random, unless the weights start trained.
 
         Args:
             clock: How far training has come.
@@ -438,8 +439,8 @@ class Agent:
         return None
 
     @property
-    def largest_value(self) -> float | None:
-        """The bound to which normalised rewards must keep the discounted return, if any."""
+    def value_range(self) -> tuple[float, float] | None:
+        """The bounds within which normalised rewards must keep the discounted return, if any."""
         return None
 
     # ---- State that no gradient changes
@@ -525,12 +526,3 @@ def critic_paths(space: spaces.Space, keys: Sequence[str]) -> tuple[str, ...]:
 def user_classes(cls: type) -> list[type]:
     """A class and its ancestors, without those of this package."""
     return [c for c in cls.__mro__ if not c.__module__.startswith("jaxrl_e2e.")]
-
-
-def _implements(cls: type, field: str) -> bool:
-    """Whether the user's own classes both declare a field and read it."""
-    classes = user_classes(cls)
-    functions = [x for c in classes for name, x in vars(c).items() if not name.startswith("__")]
-    names = (fingerprints.names_in(x.__code__) for x in functions if inspect.isfunction(x))
-    is_declared = any(field in inspect.get_annotations(c) for c in classes)
-    return is_declared and any(field in used for used in names)

@@ -70,7 +70,12 @@ class DQN(EpsilonGreedy, OffPolicyAgent):
         True, "An action's value is a state value plus an advantage.", group="Network"
     )
     target_period: int = setting(250, "Gradient steps between copies to the target.", low=1)
-    huber_delta: float = setting(1.0, "The error above which the loss is linear.", above=0)
+    huber_delta: float | None = setting(
+        None,
+        "The error above which the loss is linear, which undervalues rare large rewards. If unset, "
+        "the loss is quadratic throughout.",
+        above=0,
+    )
     num_atoms: int = setting(
         1,
         "Above 1, a value is a distribution on this many atoms, as in C51.",
@@ -78,18 +83,42 @@ class DQN(EpsilonGreedy, OffPolicyAgent):
         high=4096,
         group="Network",
     )
-    value_min: float = setting(-10.0, "The lowest atom.", static=True, group="Network")
-    value_max: float = setting(10.0, "The highest atom.", static=True, group="Network")
+    value_min: float | None = setting(
+        None,
+        "The lowest atom. If unset: -10. Without a range, rewards are scaled to fit.",
+        static=True,
+        group="Network",
+    )
+    value_max: float | None = setting(
+        None, "The highest atom. If unset: 10.", static=True, group="Network"
+    )
 
     def resolve(self, env: Env) -> Self:
-        if self.value_min >= self.value_max:
+        low, high = self._atom_range
+        if low >= high:
             raise UsageError("--value_min must be below --value_max.")
-        return super().resolve(env)
+        agent = super().resolve(env)
+        if self.num_atoms == 1 or self.value_min is not None or self.value_max is not None:
+            return agent
+        if not self.normalize_reward and "normalize_reward" in self.given:
+            raise UsageError(
+                "Values outside the atoms would be cut off. Use --normalize_reward, or give the "
+                "range of your discounted returns as --value_min and --value_max."
+            )
+        return agent.replace(normalize_reward=True)
+
+    @property
+    def _atom_range(self) -> tuple[float, float]:
+        low = -10.0 if self.value_min is None else self.value_min
+        return low, 10.0 if self.value_max is None else self.value_max
+
+    @property
+    def value_range(self) -> tuple[float, float] | None:
+        return self._atom_range if self.num_atoms > 1 else None
 
     def build_network(self, architecture: Architecture, head: Head) -> DuelingNetwork:
         assert isinstance(head, DiscreteHead)
-        atoms = self.value_min, self.value_max, self.num_atoms
-        return DuelingNetwork(architecture, head, self.dueling, atoms)
+        return DuelingNetwork(architecture, head, self.dueling, (*self._atom_range, self.num_atoms))
 
     def init_target(self, params: Tree) -> Tree:
         return params
@@ -116,9 +145,12 @@ class DQN(EpsilonGreedy, OffPolicyAgent):
         q = outputs(params, batch.inputs, batch.action)
         if self.num_atoms == 1:
             target = batch.reward[..., None] + batch.discount[..., None] * next_q
-            loss = optax.huber_loss(q - target, delta=self.huber_delta)
+            if self.huber_delta is None:
+                loss = optax.l2_loss(q - target)
+            else:
+                loss = optax.huber_loss(q - target, delta=self.huber_delta)
             return loss[..., 0], {"q_value": q[..., 0]}
-        atoms = categorical.atoms(self.value_min, self.value_max, self.num_atoms)
+        atoms = categorical.atoms(*self._atom_range, self.num_atoms)
         shifted = batch.reward[..., None] + batch.discount[..., None] * atoms
         target = categorical.project(shifted, jax.nn.softmax(next_q), atoms)
         return categorical.cross_entropy(q, target), {"q_value": categorical.mean(q, atoms)}

@@ -82,7 +82,7 @@ class OffPolicyAgent(Agent):
 
     @property
     def _joins_rollouts(self) -> bool:
-        return self._built_in_setting("n_step", 1) > 1 or self.stack_depth > 1
+        return self.n_step > 1 or self.stack_depth > 1
 
     def init_replay(self, example: Trajectory) -> Tree:
         assert self.batch_size is not None
@@ -119,20 +119,25 @@ class OffPolicyAgent(Agent):
         if not self._joins_rollouts:
             rows, next_inputs = replay_buffer.sample(shard.replay, *arguments)
             discount, valid = jnp.where(rows.terminated, 0.0, self.gamma), rows.valid & is_ready
-            reward = model.scale_reward(rows.reward)
+            reward = self._normalized(model, rows.reward, rows.terminated)
             return Transitions(rows.inputs, rows.action, reward, discount, next_inputs, valid)
-        n_step = self._built_in_setting("n_step", 1)
-        steps = step_replay.sample(shard.replay, *arguments, self.stack_depth, n_step)
-        powers = jnp.cumprod(jnp.full(n_step + 1, self.gamma, jnp.float32).at[0].set(1))
-        rewards = jnp.where(steps.is_taken, powers[:-1] * model.scale_reward(steps.reward), 0.0)
+        steps = step_replay.sample(shard.replay, *arguments, self.stack_depth, self.n_step)
+        powers = jnp.cumprod(jnp.full(self.n_step + 1, self.gamma, jnp.float32).at[0].set(1))
+        rewards = powers[:-1] * self._normalized(model, steps.reward, steps.terminated)
         return Transitions(
             inputs=steps.inputs,
             action=steps.action,
-            reward=rewards.sum(-1),
-            discount=jnp.where(steps.terminated, 0.0, powers[steps.is_taken.sum(-1)]),
+            reward=jnp.where(steps.is_taken, rewards, 0.0).sum(-1),
+            discount=jnp.where(steps.terminated.any(-1), 0.0, powers[steps.is_taken.sum(-1)]),
             next_inputs=steps.next_inputs,
             valid=steps.is_taken[..., 0] & is_ready,
         )
+
+    def _normalized(self, model: Model, reward: Array, terminated: Array) -> Array:
+        """The replay holds raw rewards, since the normaliser moves."""
+        if model.reward_scaler is not None:
+            reward = model.reward_scaler.center(reward, terminated, self.gamma)
+        return model.scale_reward(reward)
 
     def make_minibatches(self, data: Tree, shard: Shard) -> Minibatches:
         assert self.minibatch_size is not None

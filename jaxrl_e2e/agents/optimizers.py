@@ -3,12 +3,14 @@
 import dataclasses
 from collections.abc import Mapping
 
+import jax
 import jax.numpy as jnp
 import optax
 from jax.flatten_util import ravel_pytree
 
 from jaxrl_e2e import usercode
 from jaxrl_e2e.agents.base import Agent
+from jaxrl_e2e.backend import dataflow
 from jaxrl_e2e.errors import UsageError, refuse_unknown
 from jaxrl_e2e.types import Array, Clock, Tree
 
@@ -73,7 +75,8 @@ class TreeOptimizer(VectorOptimizer):
         gradients, state = self._groups(gradient), dict(state)
         for name, part in self._groups(weights).items():
             transformation = self._transformation(name, factor)
-            updates, next_state = transformation.update(gradients[name], state[name], part)
+            current = _with_hyperparams(state[name], transformation.init(part))
+            updates, next_state = transformation.update(gradients[name], current, part)
             stepped = optax.apply_updates(part, updates), next_state
             if name in moves:  # A zero gradient would not do: Adam has momentum.
                 stepped = optax.tree.where(moves[name], stepped, (part, state[name]))
@@ -102,6 +105,39 @@ class TreeOptimizer(VectorOptimizer):
                 "optax transformation, as optax.adam does."
             )
         return made
+
+
+def _with_hyperparams(state: Tree, fresh: Tree) -> Tree:
+    """`optax.inject_hyperparams` reads the rate from its state, and not from its arguments."""
+
+    def has_them(node: Tree) -> bool:
+        return "hyperparams" in getattr(node, "_fields", ())
+
+    def refresh(old: Tree, new: Tree) -> Tree:
+        if not has_them(old):
+            return old
+        inner = _with_hyperparams(old.inner_state, new.inner_state)
+        values = jax.tree.map(
+            lambda x, like: x.astype(like.dtype), new.hyperparams, old.hyperparams
+        )
+        return old._replace(hyperparams=values, inner_state=inner)
+
+    return jax.tree.map(refresh, state, fresh, is_leaf=has_them)
+
+
+def check_follows_rate(agent: Agent, params: Tree) -> None:
+    """Refuse a user's optimiser whose steps do not depend on the rate that the logs show."""
+
+    def step(rate: dict[str, Array], params: Tree) -> Tree:
+        optimizer = TreeOptimizer(agent, params)
+        return optimizer.step(params, params, optimizer.init(), rate["factor"], {})[0]
+
+    if not is_built_in(agent) and dataflow.unread(step, {"factor": jnp.float32(1)}, params):
+        raise UsageError(
+            "The optimizer ignores the learning rate that it is given, so --learning_rate and "
+            "--lr_schedule would have no effect. Pass it on, as in lambda rate: optax.adam(rate). "
+            "For a schedule of your own, multiply it by that rate, with --lr_schedule=constant."
+        )
 
 
 def for_agent(agent: Agent, params: Tree) -> VectorOptimizer:
@@ -135,14 +171,17 @@ def _direction(agent: Agent) -> optax.GradientTransformation:
     return optax.scale_by_radam(eps=eps)  # Runs of revision 0 took any other name for RAdam too.
 
 
+def decay_factor(agent: Agent, decay: Array | float) -> Array | float:
+    """What `--lr_schedule` leaves of the learning rate at this point, from 0 to 1."""
+    if agent.lr_schedule == "cosine":
+        return 0.5 + 0.5 * jnp.cos(jnp.pi * decay)
+    return 1.0 - decay if agent.lr_schedule == "linear" else 1.0
+
+
 def schedule(agent: Agent, clock: Clock, adapted: Array | None) -> Array | float:
     """The factor on every learning rate. `adapted` is the result of `adapt`, if that is in use."""
-    factor: Array | float = 1.0 if adapted is None else adapted
-    if agent.lr_schedule == "linear":
-        factor = 1.0 - clock.progress
-    elif agent.lr_schedule == "cosine":
-        factor = 0.5 + 0.5 * jnp.cos(jnp.pi * clock.progress)
-    if agent._built_in_setting("lr_warmup_steps"):
+    factor = decay_factor(agent, clock.decay) if adapted is None else adapted
+    if agent.lr_warmup_steps:
         steps = clock.steps + float(agent.batch_size or 0)  # So that the first update learns too.
         factor *= jnp.minimum(steps / agent.lr_warmup_steps, 1)
     return factor

@@ -54,10 +54,10 @@ class PolicyGradient(OnPolicyAgent):
         return ActorCritic(architecture, head, bool(self.shared_torso))
 
     def init_params(self, model: Model, inputs: Inputs) -> Tree:
-        params, spread = super().init_params(model, inputs), self._built_in_setting("initial_std")
-        if spread is None or "log_std" not in params:
+        params = super().init_params(model, inputs)
+        if self.initial_std is None or "log_std" not in params:
             return params
-        return params | {"log_std": params["log_std"] + jnp.log(spread)}
+        return params | {"log_std": params["log_std"] + jnp.log(self.initial_std)}
 
     def act(
         self, model: Model, params: Tree, inputs: Inputs, noise: Tree

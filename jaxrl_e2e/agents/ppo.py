@@ -72,7 +72,7 @@ class PPO(PolicyGradient):
 
     @property
     def kl_target(self) -> float | None:
-        return self._built_in_setting("target_kl")
+        return self.target_kl
 
     def resolve(self, env: Env) -> Self:
         agent = super().resolve(env)
@@ -97,11 +97,7 @@ class PPO(PolicyGradient):
         if self.normalize_advantage:
             advantage = (advantage - mean[0]) / (jnp.sqrt(variance[0]) + 1e-8)
         batch = Batch(trajectory.inputs, trajectory.action, log_prob, advantage, target, valid)
-        data = (
-            batch
-            if self._built_in_setting("value_clip") is None
-            else BatchWithValue(*batch, values[:-1])
-        )
+        data = batch if self.value_clip is None else BatchWithValue(*batch, values[:-1])
         return self.make_minibatches(data, shard), returns.explained_variance(variance)
 
     def loss(self, model: Model, params: Tree, batch: Tree) -> tuple[Array, Diagnostics]:
@@ -111,7 +107,7 @@ class PPO(PolicyGradient):
         clipped = jnp.clip(ratio, 1 - self.clip_epsilon, 1 + self.clip_epsilon)
         policy_loss = -jnp.minimum(ratio * batch.advantage, clipped * batch.advantage)  # Eq. 7.
         value_loss = 0.5 * (value - batch.target) ** 2
-        if (limit := self._built_in_setting("value_clip")) is not None:
+        if (limit := self.value_clip) is not None:
             near = jnp.clip(value, batch.value - limit, batch.value + limit)
             near = jnp.where(limit > 0, near, value)
             value_loss = jnp.maximum(value_loss, 0.5 * (near - batch.target) ** 2)

@@ -102,8 +102,8 @@ class SAC(OffPolicyAgent):
         return SoftNetwork(architecture, of_critics, head, self.num_atoms)
 
     @property
-    def largest_value(self) -> float | None:
-        return soft_network.LARGEST_ATOM if self.num_atoms > 1 else None
+    def value_range(self) -> tuple[float, float] | None:
+        return soft_network.VALUE_RANGE if self.num_atoms > 1 else None
 
     def learning_rates(self) -> Mapping[str, float]:
         return {

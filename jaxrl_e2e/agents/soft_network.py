@@ -11,7 +11,7 @@ from jaxrl_e2e.networks.heads import ILLEGAL, DiscreteHead, Head, linear
 from jaxrl_e2e.networks.torsos import Architecture, Torso
 from jaxrl_e2e.types import Array, Inputs, Prediction
 
-LARGEST_ATOM = 5.0  # Of a categorical critic, in normalised rewards.
+VALUE_RANGE = -5.0, 5.0  # Of a categorical critic, in normalised rewards.
 
 
 class Actor(nn.Module):
@@ -77,7 +77,7 @@ class SoftNetwork(nn.Module):
 
 
 def atoms(count: int) -> Array:
-    return categorical.atoms(-LARGEST_ATOM, LARGEST_ATOM, count)
+    return categorical.atoms(*VALUE_RANGE, count)
 
 
 def expectation_terms(head: Head, logits: Array, noise: Array) -> tuple[Array | None, Array, Array]:

@@ -48,7 +48,7 @@ class Steps(NamedTuple):
         action: Of the first step.
         reward: [count, N, n]
         is_taken: [count, N, n] False from where the episode or the replay ends.
-        terminated: Whether the last step taken ended its episode, with no bootstrap.
+        terminated: [count, N, n] The step was taken, and ended its episode with no bootstrap.
         next_inputs: After the last step taken.
     """
 
@@ -127,6 +127,6 @@ def sample(
         action=replay.action[first % capacity, slot],
         reward=replay.reward[rows],
         is_taken=is_taken,
-        terminated=(replay.terminated[rows] & is_taken).any(-1),
+        terminated=replay.terminated[rows] & is_taken,
         next_inputs=inputs_at(first + is_taken.sum(-1)),
     )

@@ -28,6 +28,7 @@ from jaxrl_e2e.evaluation.transitions import Rollout
 from jaxrl_e2e.program.members import index_tree
 from jaxrl_e2e.program.state import CAUSES, Member
 from jaxrl_e2e.program.update import Update
+from jaxrl_e2e.schedules import Timeline
 from jaxrl_e2e.settings import Values
 from jaxrl_e2e.spaces import Box, Discrete
 from jaxrl_e2e.training import build
@@ -131,9 +132,11 @@ def _config(flags: Values) -> Config:
 def _updates(config: Config, update: Update) -> tuple[np.ndarray, Member]:
     """How the first member's weights move, and that member. A vmap stands in for the devices."""
 
+    timeline = Timeline(2 * _UPDATES, 2 * _UPDATES).as_arrays()
+
     def run(_: Array) -> tuple[Member, Member]:
         def step(number: Array, state: Tree) -> Tree:
-            return update(state, update.clock(jnp.int32(number), jnp.float32(2 * _UPDATES)))
+            return update(state, update.clock(jnp.int32(number), timeline))
 
         first = update.init(jax.tree.map(jnp.asarray, config.member_settings), jnp.int32(0))
         return first.members, jax.lax.fori_loop(0, _UPDATES, step, first).members

@@ -94,5 +94,5 @@ def rollout(
         run = policy._current()
         source, wrapped = evaluating.env_of(run, options)
         raw = dataclasses.replace(wrapped, action_repeat=1, frame_stack=1)
-        with contextlib.closing(evaluating.open_env(run, source, raw)) as opened:
+        with contextlib.closing(evaluating.open_env(run, options, source, raw)) as opened:
             return transitions.collect(run, policy._member, opened, steps, greedy, options.seed)

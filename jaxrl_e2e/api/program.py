@@ -16,10 +16,10 @@ from jaxrl_e2e.config.options import OPERATIONAL
 from jaxrl_e2e.errors import UsageError
 from jaxrl_e2e.evaluation import trained
 from jaxrl_e2e.evaluation.policy import Policy
-from jaxrl_e2e.program.metrics import CHECKS
+from jaxrl_e2e.program.faults import FAULTS
 from jaxrl_e2e.storage import teams
 from jaxrl_e2e.storage.array_names import storable
-from jaxrl_e2e.training import build, init_from
+from jaxrl_e2e.training import build, init_from, weight_sources
 from jaxrl_e2e.types import Array, Tree
 
 _NOT_FOR_PROGRAM = {*OPERATIONAL, "seed"} - {
@@ -53,7 +53,7 @@ class Program:
             raise UsageError(f"A Program does not take {refused[0]}. {fix}.")
         request = requests.of(env=env, agent=agent, env_params=env_params, **flags)
         devices.reserve_cores()
-        self._config = resolve.resolve(resolve.read(request))
+        self._config = resolve.resolve(weight_sources.read_request(request))
         self._update = build.update(self._config, jax.default_backend())
         self.steps_per_update, self.num_updates = self._config.batch_size, self._config.num_updates
         self._start = init_from.load(self._config, self._update)
@@ -81,7 +81,7 @@ class Program:
         Returns:
             The next state, and this update's metrics: scalars, or [members] with several seeds or
             a sweep. One with nothing to average, such as `episode_return` when no episode ended,
-            is NaN.
+            is NaN. `env_fault` is True where `train` would stop for a mistake of the env.
         """
         return self._call(self._jitted_update, state)
 
@@ -139,11 +139,12 @@ class Program:
 
     def _step(self, pair: Tree) -> tuple[Tree, dict[str, Array]]:
         (done, state), update, config = pair, self._update, self._config
-        state = update(state.clear_sums(), update.clock(done, jnp.float32(config.schedule_updates)))
+        state = update(state.clear_sums(), update.clock(done, config.timeline.as_arrays()))
         table = jnp.moveaxis(state.members.sums.high, 0, 2)  # [metrics, 2, members]
         sums = dict(zip(update.shapes.metrics, table, strict=True))
-        metrics = {name: x / weight for name, (x, weight) in sums.items() if name not in CHECKS}
+        metrics = {name: x / weight for name, (x, weight) in sums.items() if name not in FAULTS}
         metrics["episodes"] = jnp.int32(sums["episode_return"][1] // config.env.scored.num_agents)
+        metrics["env_fault"] = jnp.asarray(sum(sums[x][0] for x in FAULTS if x in sums)) > 0
         metrics["diverged"] = state.members.cause > 0
         if config.num_members == 1:
             metrics = {name: x[0] for name, x in metrics.items()}

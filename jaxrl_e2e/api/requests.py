@@ -9,7 +9,8 @@ from jaxrl_e2e.agents.base import Agent
 from jaxrl_e2e.config.resolve import Request
 from jaxrl_e2e.evaluation.policy import Policy
 from jaxrl_e2e.settings import Json
-from jaxrl_e2e.storage import weights
+from jaxrl_e2e.storage import directory, npz_notes, weights
+from jaxrl_e2e.training.weight_sources import Source
 
 
 def of(**flags: object) -> Request:
@@ -23,7 +24,11 @@ def of(**flags: object) -> Request:
         run = x._current()
         arrays = weights.of_member(run.arrays, x._member)
         name = f"{usercode.IN_MEMORY}Policy {weights.digest(arrays)}"
-        named[name] = arrays, {"settings": weights.input_settings(run.config)}
+        named[name] = Source(
+            arrays,
+            npz_notes.of_weights(run.config, run.arrays, x._member),
+            directory.trusts(run.folder, run.config, run.code.trust),
+        )
         return name
 
     if given is not None and not isinstance(given, str):

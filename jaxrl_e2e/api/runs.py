@@ -5,6 +5,7 @@ import os
 from pathlib import Path
 from typing import Any
 
+from jaxrl_e2e import redaction
 from jaxrl_e2e.backend import cluster
 from jaxrl_e2e.errors import require
 from jaxrl_e2e.evaluation.policy import Policy, load_policy
@@ -20,7 +21,7 @@ class Run:
 
     Attributes:
         run_dir: Its absolute path. One in a bucket prints as its URL, and opens as a local copy.
-        config: Every resolved flag.
+        config: Every resolved flag, with any secrets hidden.
         summary: The contents of summary.json. Empty while a run trains, or after it was killed.
         metrics: Each column of metrics.jsonl as an array [member, log point], with NaN for null.
     """
@@ -59,7 +60,7 @@ def _read(folder: Path) -> tuple[Json, Json, list[Json]]:
     config, summary = directory.read_config(folder), directory.read_summary(folder)
     if damage := metric_log.damage_of_run(folder, summary):
         warn(f"{damage} Those log points are left out. Restore it from a copy.")
-    return config, summary, list(metric_log.read_rows(folder))
+    return redaction.redact(config), redaction.redact(summary), list(metric_log.read_rows(folder))
 
 
 def in_every_process(run_dir: Path) -> Run:

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import jax
 
+from jaxrl_e2e import redaction
 from jaxrl_e2e.api import requests
 from jaxrl_e2e.api.runs import Run, in_every_process
 from jaxrl_e2e.backend import devices
@@ -106,7 +107,8 @@ def search(env: object = None, agent: object = None, **flags: object) -> SearchR
         folder = _unless_stopped(lambda: searching.search(request, command_flags, texts)).run_dir
     assert folder is not None
     trials = list(files.read_lines(folder / file_names.TRIALS, "trial"))
-    return SearchResult(folder, trials, directory.read_summary(folder).get("best"))
+    best = directory.read_summary(folder).get("best")
+    return SearchResult(folder, redaction.redact(trials), best)
 
 
 def _unless_stopped(command: Callable[[], training.Outcome]) -> training.Outcome:

@@ -16,6 +16,7 @@ from jaxrl_e2e.agents import registry
 from jaxrl_e2e.agents.base import Agent
 from jaxrl_e2e.agents.on_policy import OnPolicyAgent
 from jaxrl_e2e.config.options import Options
+from jaxrl_e2e.config.sources import SourceFiles, digest, edited
 from jaxrl_e2e.envs.registry import SUITES
 from jaxrl_e2e.envs.wrappers import StandardEnv
 from jaxrl_e2e.errors import UsageError
@@ -26,6 +27,7 @@ from jaxrl_e2e.types import ENV_PREFIX
 # The keys of config.json that are not flags.
 METADATA = {"format", "revision", "versions", "hardware", "spaces", "sources", "base_agent"}
 METADATA |= {"own_network", "command", "evolution", "swept_params", "team_spaces", "descent"}
+METADATA |= {"source_files", "earlier_sources", "extended_timeline", "owner_signature"}
 _PACKAGES = ("jax", "jaxlib", "flax", "optax", "distrax", "gymnax", "orbax-checkpoint", "numpy")
 
 
@@ -41,11 +43,14 @@ class Config:
         from_preset: The flags whose values the preset set.
         stored: The config.json of the run that is being resumed, or None.
         sources: Hashes of the user's code and objects.
+        source_files: For each of those, the hashes of the user's files that it is made of.
         original_note: What to say if the env's name has chosen a reimplementation.
         preset_note: What to say if the platform has chosen the preset.
         evolution: For a population, its settings, as JSON.
         initial_hyper: For a population, each member's first value of the floats that have a range.
         given_weights: As in `Request`.
+        inherited: The values that come from the source of its first weights.
+        extension: The timeline of its schedules, once `--total_steps` has been raised.
     """
 
     options: Options
@@ -55,11 +60,14 @@ class Config:
     from_preset: Sequence[str]
     stored: Json | None
     sources: Mapping[str, str]
+    source_files: SourceFiles
     original_note: str
     preset_note: str = ""
     evolution: Json | None = None
     initial_hyper: Mapping[str, Sequence[float]] = dataclasses.field(default_factory=dict)
-    given_weights: Mapping[str, tuple[Json, Json]] = dataclasses.field(default_factory=dict)
+    given_weights: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    inherited: Json = dataclasses.field(default_factory=dict)
+    extension: schedules.Timeline | None = None
 
     def for_team(self, name: str | None) -> "Config":
         """The run as if that team were its whole env. None is the run itself.
@@ -101,9 +109,13 @@ class Config:
         return -(-self.options.total_steps // self.batch_size)
 
     @property
-    def schedule_updates(self) -> int:
-        """The update at which schedules end."""
-        return -(-(self.agent.schedule_steps or self.options.total_steps) // self.batch_size)
+    def timeline(self) -> schedules.Timeline:
+        return self.timeline_for(self.options.total_steps)
+
+    def timeline_for(self, total_steps: int) -> schedules.Timeline:
+        """That of the schedules, for a run of this length unless it has been extended."""
+        end = -(-(self.agent.schedule_steps or total_steps) // self.batch_size)
+        return self.extension or schedules.Timeline(end, end)
 
     def next_multiple(self, update: int, steps: int) -> int:
         """The first later update that reaches a multiple of these steps, or else the last."""
@@ -152,9 +164,14 @@ class Config:
             | {name: importlib.metadata.version(name) for name in packages},
             "spaces": self._spaces_of(env.scored),
             "sources": dict(self.sources),
+            "source_files": self.source_files,
             "base_agent": registry.base_of(cls),
             "own_network": registry.has_own_network(cls),
         }
+        if earlier := self._earlier_sources():
+            metadata["earlier_sources"] = earlier
+        if self.extension:
+            metadata["extended_timeline"] = self.extension._asdict()
         if env.member_params:
             metadata["swept_params"] = list(env.member_params)
         if env.teams:
@@ -163,6 +180,14 @@ class Config:
             {"command": self.command, "evolution": self.evolution} if self.evolution else {}
         )
         return metadata | self.flags | population
+
+    def _earlier_sources(self) -> list[str]:
+        """A digest of each version of the user's code that the run has since left behind."""
+        if self.stored is None:
+            return []
+        before = self.stored["source_files"]
+        is_edited = bool(edited(before, self.source_files))
+        return self.stored.get("earlier_sources", []) + [digest(before)] * is_edited
 
     def _spaces_of(self, env: Any) -> Json:
         stored = {

@@ -12,6 +12,8 @@ from jaxrl_e2e.errors import UsageError
 from jaxrl_e2e.settings import Setting, text_of
 
 BESIDE = "{flagfile}.npz"  # As --init_from: the file of that ending beside the flagfile.
+_STRING = r'"(?:\\.|[^"\\])*+"'  # As in JSON. A # inside one starts no comment.
+_LINE_END = r"(?:\s+#.*|\s+\\)?"  # A comment, or the backslash of a command pasted from a shell.
 _PLAIN = str.maketrans(
     {"\u00a0": " ", "\u200b": "", "\ufeff": "", "\u2212": "-"} | dict.fromkeys("“”", '"')
 )
@@ -58,32 +60,32 @@ def read(path: Path) -> list[str]:
         line = line.strip()
         if not line or line.startswith(("#", "//")):
             continue
-        if quoted := re.fullmatch(r"(--\w+)='([^']*)'", line):
-            arguments.append(f"{quoted[1]}={quoted[2]}")
-            continue
-        # Drop a trailing comment, and the backslash of a command that was pasted from a shell.
-        line = (
-            re.sub(r"""\s+(#[^"']*|\\)$""", "", line)
-            if "{" in line
-            else re.sub(r"\s+(#.*|\\)$", "", line)
-        )
-        match = re.fullmatch(r"(--?\w+)(?:(?:\s*=\s*|\s+)(.*))?", line)
-        if not match or re.search(r"(^|\s)--\w+", match[2] or ""):
+        match = re.fullmatch(r"(--?\w+)(?:\s*=(.*)|(\s.*))?", line)
+        value, is_quoted = _value_in(match[2] or match[3] or "") if match else ("", False)
+        if not match or (not is_quoted and re.search(r"(^|\s)--\w+", re.sub(_STRING, "", value))):
             raise UsageError(f"{path}, line {number}: expected one --flag=value, not {line!r:.80}.")
-        value = match[2]
-        if value and len(value) > 1 and value[0] == value[-1] and value[0] in "'\"":
-            value = value[1:-1]
-        arguments.append(match[1] if value is None else f"{match[1]}={value}")
+        has_value = match[2] is not None or value or is_quoted
+        arguments.append(f"{match[1]}={value}" if has_value else match[1])
     return arguments
+
+
+def _value_in(text: str) -> tuple[str, bool]:
+    """The value in the rest of a flag's line, and whether it stood in quotes."""
+    if quoted := re.fullmatch(rf"""\s*(['"])(.*?)\1{_LINE_END}""", text):
+        return quoted[2].replace('\\"', '"') if quoted[1] == '"' else quoted[2], True
+    plain = re.fullmatch(rf"((?>{_STRING}|.)*?){_LINE_END}", text)
+    return plain[1].strip() if plain else text, False
 
 
 def lines_of(values: Mapping[str, object]) -> list[str]:
     """The lines of a flagfile that gives these values."""
-    texts = {name: text_of(value) for name, value in values.items()}
-    return [
-        f"--{name}='{text}'" if " " in text and "'" not in text else f"--{name}={text}"
-        for name, text in texts.items()
-    ]
+
+    def written(text: str) -> str:
+        forms = [f"'{text}'", '"{}"'.format(text.replace('"', '\\"'))]
+        forms = forms if " " in text else [text, *forms]
+        return next((form for form in forms if _value_in(form)[0] == text), text)
+
+    return [f"--{name}={written(text_of(value))}" for name, value in values.items()]
 
 
 def parse(

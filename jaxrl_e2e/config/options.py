@@ -22,7 +22,7 @@ class Invocation(Placement):
     max_minutes: float | None = _logs(None, "Save and stop after this long.", above=0, static=True)
     quiet: bool = _logs(False, "Print only warnings.")
     trust_code: bool | None = _logs(
-        None, "Import the code that a run directory names. Default: if needed, after a notice."
+        None, "Allow the code and programs that a run names. Default: only if you trained it here."
     )
 
 

@@ -10,11 +10,12 @@ import os
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-from jaxrl_e2e import locations, revisions, settings, usercode
+from jaxrl_e2e import locations, revisions, schedules, settings, usercode
 from jaxrl_e2e.agents import registry as agents
 from jaxrl_e2e.agents.base import Agent
+from jaxrl_e2e.agents.epsilon_greedy import EpsilonGreedy
 from jaxrl_e2e.backend import resources, xla_options
-from jaxrl_e2e.config import flagfiles, presets, resume
+from jaxrl_e2e.config import flagfiles, inheritance, presets, resume, sources, trust
 from jaxrl_e2e.config.config import METADATA, Config, hyper_of
 from jaxrl_e2e.config.options import PER_INVOCATION, Options, platform_of
 from jaxrl_e2e.envs import adapters, foreign
@@ -38,13 +39,15 @@ class Request(NamedTuple):
         values: Keywords, or the flags that are known without the agent.
         arguments: The rest of a command line, which must be the agent's flags.
         other_flags: The command's own, as suggestions for a misspelt one.
-        weights: The arrays and the settings of each `Policy` that `init_from` names.
+        weights: Each `Policy` that `init_from` names, as a source of weights.
+        inherited: The flags of the run that the first weights come from.
     """
 
     values: Mapping[str, object]
     arguments: Sequence[str] = ()
     other_flags: Sequence[str] = ()
-    weights: Mapping[str, tuple[Json, Json]] = {}
+    weights: Mapping[str, Any] = {}
+    inherited: Mapping[str, object] = {}
 
 
 class Given(NamedTuple):
@@ -56,13 +59,15 @@ class Given(NamedTuple):
         agent_values: Its arguments, and the defaults that its subclass changes.
         values: The flags.
         weights: As in `Request`.
+        inherited: The values that decide what the first weights compute.
     """
 
     agent: object
     agent_class: type[Agent]
     agent_values: Values
     values: Values
-    weights: Mapping[str, tuple[Json, Json]]
+    weights: Mapping[str, Any]
+    inherited: Values
 
 
 def read(request: Request, stored: Json | None = None) -> Given:
@@ -71,8 +76,9 @@ def read(request: Request, stored: Json | None = None) -> Given:
     agent = values.get("agent")
     if not agent and stored:
         agent = stored["agent"]
-        usercode.announce([agent], values.get("run_dir", ""), values.get("trust_code") is not False)
-    agent = agent or presets.load(values.get("preset") or presets.NONE).get("agent", "ppo")
+        trust.require({"agent": agent}, (), values.get("run_dir"), values.get("trust_code"))
+    agent = agent or presets.load(values.get("preset") or presets.NONE).get("agent")
+    agent = agent or request.inherited.get("agent", "ppo")
     cls, agent_values = agents.find(agent)
     fields = settings.describe(cls)
     if clashes := sorted(fields.keys() & {*settings.describe(Options), *METADATA, "given"}):
@@ -88,7 +94,9 @@ def read(request: Request, stored: Json | None = None) -> Given:
     values |= settings.read_all(cls, {**request.values, **parsed})
     if stored and isinstance(agent, str):  # An edited default does not change a run under way.
         agent_values = {}
-    return Given(agent, cls, settings.read_all(cls, agent_values), values, request.weights)
+    inherited = inheritance.select(request.inherited, cls, {*values, *agent_values})
+    agent_values = settings.read_all(cls, agent_values)
+    return Given(agent, cls, agent_values, values, request.weights, inherited)
 
 
 def resolve(given: Given, stored: Json | None = None, fills_accelerator: bool = False) -> Config:
@@ -108,7 +116,7 @@ def resolve(given: Given, stored: Json | None = None, fills_accelerator: bool = 
     if "env" in flags and flags.get("env_python", (stored or {}).get("env_python")):
         flags["env"] = foreign.name_under_other_python(flags["env"])
     if frozen := flags.get("frozen_teams"):
-        flags["frozen_teams"] = _frozen_sources(frozen)
+        flags["frozen_teams"] = frozen_sources(frozen)
     explicit = without_alternatives(given.agent_values, flags) | flags
     explicit = {name: x for name, x in explicit.items() if x is not None}  # None leaves it open.
     note = ""
@@ -118,7 +126,7 @@ def resolve(given: Given, stored: Json | None = None, fills_accelerator: bool = 
             if isinstance(explicit.get("env"), str):
                 explicit["env"] = envs.full_name(explicit["env"], stored["env"])
         else:
-            preset, env = _preset_values(explicit, given.agent_class)
+            preset, env = _preset_values(given.inherited | explicit, given.agent_class)
             if fills_accelerator and "preset" not in explicit:
                 preset, note = _preset_for_platform(preset, explicit, given.agent_class, env)
             base = without_alternatives(preset, explicit)
@@ -152,7 +160,7 @@ def env_options(options: Options, revision: int = revisions.CURRENT) -> EnvOptio
     )
 
 
-def _frozen_sources(given: Any) -> dict[str, str]:
+def frozen_sources(given: Any) -> dict[str, str]:
     if not all(isinstance(source, str | os.PathLike) and source for source in given.values()):
         raise UsageError("""--frozen_teams takes a path for each team, as '{"prey": "runs/a"}'.""")
     return {team: locations.absolute(os.fspath(source)) for team, source in given.items()}
@@ -164,12 +172,7 @@ def without_alternatives(below: Values, above: Values) -> Values:
 
 
 def _stored_values(stored: Json, explicit: Values, cls: type[Agent]) -> Values:
-    inherited = [stored[name] for name in ("env", "network", "optimizer") if name not in explicit]
-    usercode.announce(inherited, explicit.get("run_dir", ""), explicit.get("trust_code", True))
-    if "env_python" not in explicit:
-        usercode.announce_python(
-            stored.get("env_python"), explicit.get("run_dir", ""), explicit.get("trust_code", True)
-        )
+    trust.require(stored, explicit, explicit.get("run_dir"), explicit.get("trust_code"))
     resume.check_flags(stored, explicit)
     kept = {name: value for name, value in stored.items() if name not in PER_INVOCATION}
     return settings.read_all(Options, kept) | settings.read_all(cls, kept)
@@ -226,7 +229,7 @@ def _require_env(values: Values) -> object:
 def _build(
     given: Given, base: Values, explicit: Values, env: StandardEnv | None, stored: Json | None
 ) -> Config:
-    values = base | explicit
+    values = base | given.inherited | explicit
     values["env_kwargs"] = (base.get("env_kwargs") or {}) | explicit.get("env_kwargs", {})
     revision = stored.get("revision", 0) if stored else revisions.CURRENT
     options, agent = settings.select(Options, values), settings.select(given.agent_class, values)
@@ -234,11 +237,17 @@ def _build(
     env_params = dict(env.given_params)
     if stored:
         resume.check_env_params(stored, settings.to_json(env_params))
+    else:
+        env.check_given(values["env_kwargs"], options.env_params)
+        env.check_masks()
     if adapters.is_live(options.env):
         options, agent = _for_live_env(options, agent, explicit, env.envs_per_simulator)
     if not stored:
         agent = _in_whole_simulators(agent, env.envs_per_simulator, explicit, options)
-    agent = agent.replace(given=frozenset(explicit), revision=revision).resolve(env.scored)
+        agent = _with_defaults_for(options, agent, explicit)
+    agent = agent.replace(
+        given=frozenset(explicit), revision=revision, starts_trained=bool(options.init_from)
+    ).resolve(env.scored)
     if not isinstance(agent, Agent) or agent.hidden_sizes is None:
         name = given.agent_class.__name__
         raise UsageError(f"{name}.resolve must return the agent from super().resolve(env).")
@@ -258,16 +267,44 @@ def _build(
     agent_code = given.agent if isinstance(given.agent, str) else given.agent_class
     code = {"env": options.env, "agent": agent_code, "network": agent.network}
     code["optimizer"] = agent.optimizer
-    sources = resume.hash_objects(
-        code, {"env_kwargs": values["env_kwargs"], "env_params": env_params}
-    )
-    note = "" if stored else envs.original_note(given.values.get("env"))
-    from_preset = [] if stored else [name for name in base if name not in {*explicit, "preset"}]
+    arguments = {"env_kwargs": values["env_kwargs"], "env_params": env_params}
+    own = {*explicit, *given.inherited, "preset"}
+    timeline = (stored or {}).get("extended_timeline")
     config = Config(
-        options, agent, env, settings.to_json(flags | names), from_preset, stored, sources, note
+        options=options,
+        agent=agent,
+        env=env,
+        flags=settings.to_json(flags | names),
+        from_preset=[] if stored else [name for name in base if name not in own],
+        stored=stored,
+        sources=sources.hash_objects(code, arguments),
+        source_files=sources.files_of(code, arguments),
+        original_note="" if stored else envs.original_note(given.values.get("env")),
+        inherited=_unusual(given.inherited, base, given.agent_class),
+        extension=schedules.Timeline(**timeline) if timeline else None,
     )
     _check_limits(config)
     return config
+
+
+def _with_defaults_for(options: Options, agent: Agent, explicit: Values) -> Agent:
+    """Where a preset's values assume other steps, or weights that know nothing."""
+    if (
+        "schedule_steps" not in explicit
+        and (agent.schedule_steps or math.inf) < options.total_steps
+    ):
+        agent = agent.replace(schedule_steps=None)
+    if options.init_from and isinstance(agent, EpsilonGreedy) and "epsilon_start" not in explicit:
+        end = schedules.to_arrays({"end": hyper_of(agent)["epsilon_end"]})["end"].min()
+        agent = agent.replace(epsilon_start=float(str(end)))
+    return agent
+
+
+def _unusual(inherited: Values, preset: Values, cls: type[Agent]) -> Json:
+    """The inherited values that the run would not have had anyway."""
+    described = settings.describe(Options) | settings.describe(cls)
+    usual = {name: preset.get(name, described[name].default) for name in inherited}
+    return settings.to_json({name: x for name, x in inherited.items() if x != usual[name]})
 
 
 def _in_whole_simulators(agent: Agent, size: int, explicit: Values, options: Options) -> Agent:

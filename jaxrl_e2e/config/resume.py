@@ -2,13 +2,12 @@
 
 from collections.abc import Collection, Mapping
 
-from jaxrl_e2e import fingerprints, redaction, settings, usercode
+from jaxrl_e2e import redaction, settings, usercode
 from jaxrl_e2e.config import presets
 from jaxrl_e2e.config.options import CODE_FLAGS, OPERATIONAL
 from jaxrl_e2e.envs import registry as envs
 from jaxrl_e2e.errors import UsageError
 from jaxrl_e2e.settings import Json, Values
-from jaxrl_e2e.streams import warn
 
 
 def check_unchanged(old: Json, new: Json, free: Collection[str] = (), may_rise: str = "") -> None:
@@ -51,10 +50,7 @@ def check_flags(stored: Json, given: Values) -> None:
         preset = presets.load(stored["preset"]) if stored["preset"] in presets.names() else {}
         old, kwargs = stored["env_kwargs"], (preset.get("env_kwargs") or {}) | new["env_kwargs"]
         new["env_kwargs"] = kwargs
-        if kwargs != old and redaction.redact(kwargs) == redaction.redact(old):
-            warn(
-                "A password or token in --env_kwargs has changed. The run goes on with the new one."
-            )
+        if redaction.replaces_secrets(old, kwargs):
             free.add("env_kwargs")
     check_unchanged(stored, new, free, may_rise="total_steps")
 
@@ -78,26 +74,6 @@ def require_objects(stored: Json, given: Mapping[str, object]) -> None:
                 f"The run's {flag}['{key}'] was a Python object, which could not be stored. "
                 f"Give it again in {flag}."
             )
-
-
-def hash_objects(code: Mapping[str, object], arguments: Mapping[str, Values]) -> dict[str, str]:
-    """A hash of each of the user's objects that a config cannot hold.
-
-    Args:
-        code: The env, agent and network, by the name of their flag.
-        arguments: `env_kwargs` and `env_params`, likewise.
-    """
-    hashes = {}
-    for name, thing in code.items():
-        reference = usercode.name_of(thing)
-        if reference.startswith(usercode.IN_MEMORY):
-            hashes[name] = fingerprints.of(thing)
-        elif usercode.is_reference(reference) and (digest := usercode.file_hash(reference)):
-            hashes[name] = digest
-    for flag, values in arguments.items():
-        objects = {key: x for key, x in values.items() if not settings.fits_json(x)}
-        hashes |= {f"{flag}.{key}": fingerprints.of(x) for key, x in objects.items()}
-    return hashes
 
 
 def _has_moved(old: str, new: str, file_hash: str | None) -> bool:

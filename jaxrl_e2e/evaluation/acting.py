@@ -105,8 +105,6 @@ class Acting:
         rows = len(jax.tree.leaves(given.observation)[0])
         action, _, memory = self.agent.act(self.model, params, inputs, self._noise(key, rows))
         action = head.to_env(action[0])
-        if isinstance(head.space, spaces.Box) and head.space.dtype.kind != "f":
-            action = jnp.floor(action + 0.5).astype(jnp.int32)
         if given.carry is None:
             return action, None
         _, holds, counts, *stack = self._widths

@@ -16,8 +16,9 @@ from jaxrl_e2e import backend, schedules, spaces
 from jaxrl_e2e.backend import resources
 from jaxrl_e2e.backend.rewrites import with_cpu_rewrites
 from jaxrl_e2e.backend.tuning import CompilerOptions
-from jaxrl_e2e.errors import RunError
+from jaxrl_e2e.program import faults
 from jaxrl_e2e.program.members import env_params, flatten, index_tree, reset_keys, unflatten
+from jaxrl_e2e.program.metrics import Outcomes
 from jaxrl_e2e.program.rollout import Randomness, Rollout, RolloutCarry
 from jaxrl_e2e.program.state import Member
 from jaxrl_e2e.program.team_rollout import rollout_of
@@ -139,12 +140,12 @@ class Player:
                 self._watch(*watched)
             each = [[x.reshape(shape[0], BLOCK, shape[1], -1) for x in team] for team in outcomes]
             score = np.stack([team[0].mean(-1, np.float64) for team in each], -1)
-            stepped, ended, no_legal_action = (
+            stepped, ended, fault = (
                 np.concatenate([team[field] for team in each], -1) for field in (1, 2, 3)
             )
             for step in range(min(BLOCK, self._limit - block * BLOCK)):
-                if (running & no_legal_action[:, step].any(-1)).any():
-                    raise RunError(spaces.EMPTY_MASK_MESSAGE)
+                if number := fault[:, step][running].max(initial=0):
+                    raise faults.error(faults.FAULTS[number - 1], self._env)
                 returns += np.where(running[..., None], score[:, step], 0)
                 lengths += running & stepped[:, step].any(-1)
                 running &= ~ended[:, step].all(-1)
@@ -195,7 +196,13 @@ class Player:
         after = after._replace(env=env.without_stock(after.env))
         outcomes: Tree = rollout.assemble(carry, after, steps).outcomes
         each = [outcomes[name] for name in env.teams] or [outcomes]
-        return after, [(x.score, x.stepped, x.game_over, x.no_legal_action) for x in each], watched
+        return after, [(x.score, x.stepped, x.game_over, _fault_number(x)) for x in each], watched
+
+
+def _fault_number(outcomes: Outcomes) -> Array:
+    """0 in a row without a fault, and else one more than the index of one in `FAULTS`."""
+    each = [x * (faults.FAULTS.index(name) + 1) for name, x in outcomes.faults.items()]
+    return jnp.stack(each).max(0)
 
 
 def first_memory(model: Tree, timestep: Tree) -> Tree:

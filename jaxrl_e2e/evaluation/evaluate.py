@@ -3,7 +3,9 @@
 import contextlib
 import dataclasses
 import functools
+import itertools
 import os
+import shutil
 import sys
 from pathlib import Path
 
@@ -13,7 +15,7 @@ import tqdm
 
 from jaxrl_e2e import redaction, revisions, settings, spaces, usercode
 from jaxrl_e2e.backend import devices
-from jaxrl_e2e.config import resolve, resume
+from jaxrl_e2e.config import resolve, resume, sources, trust
 from jaxrl_e2e.config.options import Options
 from jaxrl_e2e.envs import adapters, foreign
 from jaxrl_e2e.envs import registry as envs
@@ -78,9 +80,26 @@ def evaluate(options: Options, flags: Evaluation) -> Json:
         run.folder.exists() and os.path.samestat(identity, os.stat(run.folder))
     ):
         raise RunError(f"{run.folder} has been moved or replaced, so nothing is written there.")
+    out = out if flags.out else _make_room(out, is_aside=bool(flags.video))
     write(result, out)
     _show(result, out)
     return result
+
+
+def _make_room(newest: Path, is_aside: bool) -> Path:
+    """Where to write an evaluation in its run, so that no earlier one is lost.
+
+    The newest has the plain name, unless it `is_aside`: a video is often of one episode.
+    """
+    if not newest.exists():
+        return newest
+    numbered = (newest.with_stem(f"{newest.stem}_{number}") for number in itertools.count(1))
+    free = next(path for path in numbered if not path.exists())
+    if is_aside:
+        return free
+    with files.output("out", free) as partial:
+        shutil.copyfile(newest, partial)
+    return newest
 
 
 def write(result: Json, out: Path) -> None:
@@ -102,11 +121,14 @@ def play(run: trained.Trained, options: Options, flags: Evaluation, device: jax.
     if against not in (None, matches.RANDOM):
         opponent = _opponent(str(against), run, options, device, len(chosen))
     if video_path:
-        with contextlib.closing(open_env(run, source, env_options, renders=True)) as env:
+        with contextlib.closing(open_env(run, options, source, env_options, renders=True)) as env:
             steps = min(flags.video_steps, flags.max_episode_steps)
             video.record(env, run, int(chosen[0]), flags.greedy, options.seed, steps, video_path)
 
-    with contextlib.closing(open_env(run, source, env_options)) as env:
+    with contextlib.closing(open_env(run, options, source, env_options)) as env:
+        now = sources.files_of({"env": source}, {})
+        if options.env is None and (edited := sources.edited(run.config["source_files"], now)):
+            warn(f"The env has changed since the run last started, in {' and '.join(edited)}.")
         agent, model, members = run.policies
         player_arguments = agent, model, flags.greedy, flags.max_episode_steps, device.platform
         members = index_tree(members, chosen)
@@ -129,9 +151,8 @@ def play(run: trained.Trained, options: Options, flags: Evaluation, device: jax.
                 )
                 extras = {"teams": _by_team(env, played.by_team.mean(1))} if env.teams else {}
     result = {"format": revisions.FORMAT, "env": envs.full_name(source), "seed": options.seed}
-    result |= redaction.redact(
-        {"env_kwargs": env_options.kwargs, "env_params": dict(env.given_params)}
-    )
+    kwargs = {key: x for key, x in env_options.kwargs.items() if key not in env.replaced_kwargs}
+    result |= redaction.redact({"env_kwargs": kwargs, "env_params": dict(env.given_params)})
     result |= {"checkpoint": flags.checkpoint, "episodes": played.returns.shape[1]}
     result |= {"greedy": flags.greedy, "max_episode_steps": flags.max_episode_steps}
     result |= {"against": against} if against else {}
@@ -183,9 +204,8 @@ def env_of(run: trained.Trained, options: Options) -> tuple[object, EnvOptions]:
     name, kwargs, params = config["env"], config["env_kwargs"], config.get("env_params", {})
     is_same, source = True, run.code.env if options.env is None else options.env
     source = foreign.name_under_other_python(source) if options.env_python else source
-    if source is None:
-        usercode.announce([name], run.folder, options.trust_code is not False)
-    elif (other := envs.full_name(source, name)) != name:
+    used = {"env": name} if source is None else {}  # Of the stored flags.
+    if source is not None and (other := envs.full_name(source, name)) != name:
         is_same = other.rpartition(":")[2] == name.rpartition(":")[2]  # Its file has moved.
         if params and not is_same:
             warn(f"The run's env_params {params} are not applied to {other}. Give --env_params.")
@@ -197,12 +217,14 @@ def env_of(run: trained.Trained, options: Options) -> tuple[object, EnvOptions]:
             "as --env=file.py:attr, or in Python pass it as env=."
         )
     if is_same and not options.env_python:
-        usercode.announce_python(
-            config.get("env_python"), run.folder, options.trust_code is not False
-        )
+        used["env_python"] = config.get("env_python")
         options = dataclasses.replace(options, env_python=config.get("env_python"))
     if is_same:
         resume.require_objects(config, vars(options))
+    new_kwargs = options.env_kwargs or {}
+    used["env_kwargs"] = {key: x for key, x in kwargs.items() if key not in new_kwargs}
+    trust_code = run.code.trust if options.trust_code is None else options.trust_code
+    trust.require(used, (), run.folder, directory.trusts(run.folder, config, trust_code))
     # Past the indices of a run that may still be training, and of its own evaluations.
     first = len(run.members.seed) * config["num_envs"]
     first += (
@@ -211,9 +233,11 @@ def env_of(run: trained.Trained, options: Options) -> tuple[object, EnvOptions]:
         else 0
     )
     given = options.env_params or {}
+    params = {key: x for key, x in params.items() if key not in new_kwargs}
     return source, dataclasses.replace(
         resolve.env_options(options, config.get("revision", 0)),
-        kwargs=kwargs | (options.env_kwargs or {}),
+        kwargs=kwargs | new_kwargs,
+        overriding_params=tuple(given) if isinstance(given, dict) else (),
         params=params | given if isinstance(given, dict) else given,
         action_repeat=config.get("action_repeat", 1),
         frame_stack=config.get("frame_stack", 1),
@@ -228,8 +252,13 @@ def env_of(run: trained.Trained, options: Options) -> tuple[object, EnvOptions]:
 
 
 def open_env(
-    run: trained.Trained, source: object, env_options: EnvOptions, renders: bool = False
+    run: trained.Trained,
+    options: Options,
+    source: object,
+    env_options: EnvOptions,
+    renders: bool = False,
 ) -> StandardEnv:
+    """From the flags that were given, and the results of `env_of` for them."""
     config, name = run.config, envs.full_name(source)
     redaction.redact(env_options.kwargs)  # So that its secrets are hidden in any traceback.
     if renders:
@@ -239,6 +268,7 @@ def open_env(
             env_options, kwargs={**env_options.kwargs, **drawing}, workers=0
         )
     env = envs.make(source, env_options)
+    env.check_given(options.env_kwargs or (), options.env_params)
     for key in env.member_params:
         if settings.to_json(env.given_params[key]) != config.get("env_params", {}).get(key):
             raise UsageError(

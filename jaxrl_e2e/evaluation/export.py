@@ -8,7 +8,7 @@ from pathlib import Path
 import jax
 import numpy as np
 
-from jaxrl_e2e import backend, spaces
+from jaxrl_e2e import backend, masks, spaces
 from jaxrl_e2e.errors import RunError, UsageError, require
 from jaxrl_e2e.evaluation import trained
 from jaxrl_e2e.evaluation.acting import Acting, PolicyInput
@@ -33,7 +33,9 @@ class Export:
     out: str | None = setting(
         None, "The file. Default: policy_[TEAM_]MEMBER.FORMAT in the run.", path=True
     )
-    trust_code: bool = setting(True, "Import the run's own network, which ONNX needs.")
+    trust_code: bool | None = setting(
+        None, "Import the run's own network, which ONNX needs. Default: if you trained it here."
+    )
 
 
 def export(flags: Export) -> Path:
@@ -165,7 +167,7 @@ def _check(model_bytes: bytes, run: trained.Trained, member: int, names: Tree) -
     feed = dict(zip(jax.tree.leaves(names), jax.tree.leaves(observation), strict=True))
     if run.config["spaces"]["masked"]:
         mask = random.random((max(_CHECKED_BATCHES), actions.size)) < 0.7
-        mask[spaces.leaves_no_choice(actions, mask)] = True
+        mask[masks.leaves_no_choice(actions, mask)] = True
         feed[spaces.MASK_KEY] = extras[spaces.MASK_KEY] = mask
     if run.config["agent_index"]:
         observation, extras["agent_index"] = observation["observation"], observation["agent_index"]

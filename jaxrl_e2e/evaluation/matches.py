@@ -104,7 +104,7 @@ class MatchPlayer(Player):
             )
         super().__init__(env, *args)
         self._is_random = opponent is None
-        random = jax.tree.map(lambda x: RandomAgent(normalize_obs=x.normalize_obs), self._agent)
+        random = jax.tree.map(lambda x: RandomAgent(), self._agent)
         self._opponent = opponent or (random, self._model)
 
     def against(self, members: Member, others: Member | None, games: int, *args: Any) -> Results:

@@ -5,14 +5,13 @@ import operator
 import os
 from collections.abc import Mapping
 from pathlib import Path
-from typing import cast
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from numpy.typing import ArrayLike
 
-from jaxrl_e2e import spaces
+from jaxrl_e2e import masks, spaces
 from jaxrl_e2e.backend import devices
 from jaxrl_e2e.errors import UsageError
 from jaxrl_e2e.evaluation import trained
@@ -224,14 +223,13 @@ class Policy:
             action_mask: If the env masks actions, and the observation does not hold the mask.
             agent_index: If the run had --agent_index.
         """
-        scaler = self._acting.model.scalers.get("reward")
         with jax.default_device(self._device):
             given, single = self._checked_input(
                 obs, carry, False, action_mask, agent_index, acts=False
             )
-            value = np.asarray(self._value(self._on_device(), given)) / (
-                scaler.scale if scaler else 1
-            )
+            value = np.asarray(self._value(self._on_device(), given))
+        if scaler := self._acting.model.reward_scaler:
+            value = value / np.asarray(scaler.scale) + np.asarray(scaler.offset)
         return value[0] if single else value
 
     def export(self, path: str | os.PathLike[str]) -> Path:
@@ -268,7 +266,7 @@ class Policy:
         """The arguments as checked batches, and whether they were for a single slot."""
         config = self._run.config
         if mask is None and config.get("mask_actions", True):
-            mask = spaces.find_mask(obs)
+            mask = masks.find(obs)
         frame: Tree = self._acting.frame_space
         env_space = frame["observation"] if config["agent_index"] else frame
         wrapper_keys = {"observation", spaces.WORLD_KEY}
@@ -317,13 +315,11 @@ class Policy:
                 raise UsageError(
                     f"The {path} has shape {x.shape}; expected {part.shape}, or a batch of those."
                 )
-            is_known = isinstance(part, spaces.Discrete) and isinstance(x, np.ndarray)
-            if is_known and spaces.out_of_range(cast(spaces.Discrete, part), x).any():
-                self._warn_once(spaces.out_of_range_warning(space))
             sizes.add(None if x.shape == part.shape else len(x))
             return x.reshape(-1, *part.shape)
 
         observation = spaces.map_leaves(batch, space, obs)
+        spaces.check_in_range(space, observation)
         if len(sizes) > 1:
             raise UsageError("The parts of the observation differ in their batch size.")
         return observation, sizes.pop()
@@ -334,13 +330,13 @@ class Policy:
         # Gymnasium gives a mask for each choice.
         parts = [
             _array(x, bool).reshape(rows or 1, -1)
-            for x in (spaces.mask_parts(mask) if is_split else [mask])
+            for x in (masks.parts(space, mask) if is_split else [mask])
         ]
         is_known = all(isinstance(x, np.ndarray) for x in parts)
         joined: Tree = np.hstack(parts) if is_known else jnp.hstack(parts)
-        spaces.check_mask(space, joined.shape[-1])
-        if acts and is_known and spaces.leaves_no_choice(space, joined).any():
-            raise UsageError(spaces.EMPTY_MASK_MESSAGE)
+        masks.check(space, joined.shape[-1])
+        if acts and is_known and masks.leaves_no_choice(space, joined).any():
+            raise UsageError(masks.EMPTY_MESSAGE)
         return joined
 
 
@@ -374,8 +370,7 @@ def load_policy(
             unless this process trained the run or the module can be imported.
         agent: The run's own agent class, used and needed in the same cases as `network`.
         trust_code: Whether the code that the run names may be imported where the stored function
-            cannot serve. By default that happens, after a notice, only for a run from before such
-            functions were stored, or one that this JAX can no longer load.
+            cannot serve. By default only if you trained the run on this machine.
         team: Which of the run's teams, if it has several.
 
     Raises:

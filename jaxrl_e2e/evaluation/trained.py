@@ -13,6 +13,7 @@ import numpy as np
 from jaxrl_e2e import revisions, settings, spaces, usercode
 from jaxrl_e2e.agents import registry as agents
 from jaxrl_e2e.agents.base import Agent
+from jaxrl_e2e.config import trust
 from jaxrl_e2e.errors import UsageError
 from jaxrl_e2e.networks.model import Model
 from jaxrl_e2e.program import normalizers
@@ -20,7 +21,7 @@ from jaxrl_e2e.program.initial import state_shapes
 from jaxrl_e2e.program.members import bind, index_tree
 from jaxrl_e2e.program.state import Member
 from jaxrl_e2e.settings import Json
-from jaxrl_e2e.storage import directory, stored_policy, teams, weights
+from jaxrl_e2e.storage import directory, migrate, stored_policy, teams, weights
 from jaxrl_e2e.storage.array_names import MOMENTS, PARAMS, STATE, filled, named, nested
 from jaxrl_e2e.storage.stored_policy import StoredAgent, StoredModel, StoredNetwork
 from jaxrl_e2e.streams import warn
@@ -70,7 +71,8 @@ class Trained:
     def member(self, number: int) -> BoundMember:
         member = index_tree(self.members, weights.check_member(self.arrays, number))
         agent, model = bind(self.agent, self.model, member)
-        model = dataclasses.replace(model, scalers=jax.device_get(model.scalers))
+        scalers, reward_scaler = jax.device_get((model.scalers, model.reward_scaler))
+        model = dataclasses.replace(model, scalers=scalers, reward_scaler=reward_scaler)
         return BoundMember(agent, model, member.learner.params)
 
     def with_params(self, number: int, params: Tree) -> "Trained":
@@ -143,7 +145,7 @@ def _load(
 def from_code(
     folder: Path, config: Json, arrays: weights.Weights, code: Code, platform: str
 ) -> Trained:
-    """With the real network, for which a custom one's code is imported, after a notice."""
+    """With the real network, for which a custom one's code is imported if it is trusted."""
     network = _find("network", code.network, folder, config, code.trust)
     if config.get("own_network"):
         cls, _ = agents.find(_find("agent", code.agent, folder, config, code.trust))
@@ -156,6 +158,7 @@ def from_code(
     if config.get("own_network"):
         params, state = state_shapes(agent, model, index_tree(nested(arrays, "hyper"), 0))
         params, state = filled(params, PARAMS, arrays), filled(state, STATE, arrays)
+    arrays = _with_all_moments(agent, config, arrays)
     members = _members(agent, config, arrays, params, state)
     return Trained(folder, config, arrays, code, agent, model, members)
 
@@ -163,9 +166,12 @@ def from_code(
 def _from_stored(
     folder: Path, config: Json, arrays: weights.Weights, code: Code, data: bytes
 ) -> Trained:
-    if config["base_agent"] != agents.OTHER:
-        _base_of(folder, config)
     agent, network = _for_acting(StoredAgent, config), StoredNetwork(data)
+    if config["base_agent"] != agents.OTHER:
+        agent = agent.replace(
+            stored_range=_for_acting(_base_of(folder, config), config).value_range
+        )
+    arrays = _with_all_moments(agent, config, arrays)
     for name, x in network.arrays.items():
         if name not in arrays or arrays[name].shape[1:] != x.shape:
             raise UsageError(
@@ -179,13 +185,13 @@ def _from_stored(
     )
 
 
-def _find(role: str, given: object, folder: Path, config: Json, trust: bool | None) -> object:
+def _find(role: str, given: object, folder: Path, config: Json, trust_code: bool | None) -> object:
     """The run's "agent" or "network": as given, as this process knows it, or by its name."""
     name = config[role]
     if given is not None:
         return given
     if not name.startswith(usercode.IN_MEMORY):
-        usercode.announce([name], folder, trust is not False)
+        trust.require({role: name}, (), folder, directory.trusts(folder, config, trust_code))
         return name
     if known := stored_policy.defined_here.get(config["sources"].get(role)):
         return known
@@ -211,6 +217,14 @@ def _for_acting(cls: type[Agent], config: Json) -> Agent:
 def _spaces(config: Json) -> tuple[spaces.Space, spaces.ActionSpace]:
     observed, actions = (spaces.from_json(config["spaces"][x]) for x in ("observation", "action"))
     return observed, spaces.convert_action(actions)
+
+
+def _with_all_moments(agent: Agent, config: Json, arrays: weights.Weights) -> weights.Weights:
+    """Those that the run has yet to collect have no samples."""
+    shapes = named(normalizers.shapes(agent, _spaces(config)[0]), MOMENTS)
+    count = len(arrays["step"])
+    absent = filter(migrate.may_be_absent, shapes)
+    return {name: np.zeros((count, *shapes[name].shape), np.float32) for name in absent} | arrays
 
 
 def _members(

@@ -7,12 +7,13 @@ import numpy as np
 
 from jaxrl_e2e import spaces
 from jaxrl_e2e.backend.rewrites import with_cpu_rewrites
+from jaxrl_e2e.envs.wrappers import StandardEnv
 from jaxrl_e2e.evaluation import episodes
 from jaxrl_e2e.evaluation.acting import Acting, PolicyInput
 from jaxrl_e2e.evaluation.trained import Trained
 from jaxrl_e2e.program.members import index_tree
 from jaxrl_e2e.program.rollout import inputs_of
-from jaxrl_e2e.types import Array, ProgramEnv, Tree
+from jaxrl_e2e.types import Array, Tree
 
 
 @chex.dataclass(frozen=True)
@@ -41,7 +42,7 @@ class Rollout:
 
 
 def collect(
-    run: Trained, member: int, env: ProgramEnv, steps: int, greedy: bool, seed: int
+    run: Trained, member: int, env: StandardEnv, steps: int, greedy: bool, seed: int
 ) -> Rollout:
     """The policy repeats actions and stacks frames, so `env` must not. Resets are left out."""
     acting, params = Acting.of(run, member), run.member(member).params
@@ -72,6 +73,7 @@ def collect(
         key = jax.random.fold_in(jax.random.key(members.seed[0]), len(parts))
         carry, rows = env.host.run_checked(block, carry, key)
         rows = jax.device_get(rows)
+        spaces.check_in_range(env.frame_space, index_tree(rows[0].observation, ~rows[0].done))
         is_real = ~rows[0].done.all(1)
         parts.append(index_tree(rows, is_real))
         count += is_real.sum()

@@ -13,8 +13,9 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
+from numpy.typing import ArrayLike
 
-from jaxrl_e2e import backend, spaces
+from jaxrl_e2e import backend, masks, spaces
 from jaxrl_e2e.types import Array
 
 ILLEGAL = -1e9  # A masked logit. Finite, because 0 * inf is NaN.
@@ -86,8 +87,10 @@ class DiscreteHead:
 class BoxHead:
     """Logits are [..., 2, size]: a mean and a log standard deviation. Bounds lie at -1 and 1."""
 
-    def __init__(self, space: spaces.Box, platform: str = "cpu"):
+    def __init__(self, space: spaces.Box, platform: str = "cpu", is_integer: ArrayLike = False):
+        """`is_integer` marks the elements that are whole numbers, if the space has other ones."""
         self.space, self.size, self.platform = space, space.size, platform
+        self._is_integer = np.logical_or(is_integer, space.is_integer)
 
     def logits(
         self, module: nn.Module, features: Array, mask: Array | None, name: str = "policy"
@@ -119,6 +122,8 @@ class BoxHead:
         low, high = np.where(space.bounded, space.low, -1), np.where(space.bounded, space.high, 1)
         action = action.reshape(*action.shape[:-1], *space.shape)
         action = np.float32((high + low) / 2) + np.float32((high - low) / 2) * action
+        if self._is_integer.any():
+            action = jnp.where(self._is_integer, jnp.floor(action + 0.5), action)
         return jnp.clip(action, *np.clip([space.low, space.high], -largest, largest).astype("f4"))
 
 
@@ -129,7 +134,9 @@ class CompositeHead:
         self.space, self.size, self.platform = space, space.size, platform
         self._heads: list[DiscreteHead | BoxHead] = []
         self._heads += [DiscreteHead(space.discrete, platform)] if space.discrete else []
-        self._heads += [BoxHead(space.box, platform)] if space.box else []
+        boxes = (part for part in spaces.leaves(space.parts) if isinstance(part, spaces.Box))
+        is_integer = [box.is_integer for box in boxes for _ in range(box.size)]
+        self._heads += [BoxHead(space.box, platform, is_integer)] if space.box else []
         self._logit_shapes = [
             head._shape if isinstance(head, DiscreteHead) else (2, head.size)
             for head in self._heads
@@ -148,7 +155,7 @@ class CompositeHead:
 
     def logits(self, module: nn.Module, features: Array, mask: Array | None) -> Array:
         parts = [
-            head.logits(module, features, mask)
+            head.logits(module, features, masks.for_head(self.space, mask))
             if isinstance(head, DiscreteHead)
             else head.logits(module, features, None, "mean")
             for head in self._heads
@@ -171,6 +178,7 @@ class CompositeHead:
 
     def random_action(self, mask: Array | None, noise: Array) -> Array:
         pairs = zip(self._heads, _split(noise, self._noise_shapes), strict=True)
+        mask = masks.for_head(self.space, mask)
         return _join([head.random_action(mask, own) for head, own in pairs])
 
     def example_action(self, batch: tuple[int, ...]) -> Array:

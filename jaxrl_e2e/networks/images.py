@@ -38,12 +38,12 @@ def is_image(space: Leaf) -> bool:
     )
 
 
-def input_divisor(space: Leaf, revision: int = revisions.CURRENT) -> float:
+def input_divisor(space: Leaf, scale_float_images: bool = True) -> float:
     """What brings bytes, and images in any dtype, to [0, 1] when there is no normaliser."""
     high = space.high.max(initial=1)
     if space.stored_dtype == np.uint8:
         return float(min(high, 255))
-    if isinstance(space, spaces.Discrete) or revision < revisions.SCALED_FLOAT_IMAGES:
+    if isinstance(space, spaces.Discrete) or not scale_float_images:
         return 1.0
     if space.low.any() or not space.bounded.all():
         return 1.0

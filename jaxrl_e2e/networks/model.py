@@ -18,16 +18,37 @@ from jaxrl_e2e.networks.images import input_divisor
 from jaxrl_e2e.networks.torsos import Architecture
 from jaxrl_e2e.types import Array, Clock, Inputs, Prediction, Tree
 
+_LINEAR_RANGE = 10.0  # In standard deviations.
+
 
 class Scaler(NamedTuple):
-    """Standardises one array, and clips the result to [-clip, clip]."""
+    """Standardises one array.
+
+    Far values grow only as their logarithm, so they neither swamp the network nor become equal.
+    With a `clip`, they are cut off there instead.
+    """
 
     shift: ArrayLike
     scale: ArrayLike
-    clip: float
+    clip: float | None
 
     def __call__(self, x: Array) -> Array:
-        return jnp.clip((x.astype(jnp.float32) - self.shift) * self.scale, -self.clip, self.clip)
+        x = (x.astype(jnp.float32) - self.shift) * self.scale
+        if self.clip is not None:
+            return jnp.clip(x, -self.clip, self.clip)
+        near = jnp.clip(x, -_LINEAR_RANGE, _LINEAR_RANGE)
+        return near + jnp.sign(x) * jnp.log(1 + jnp.minimum(abs(x - near), 1e30))
+
+
+class RewardScaler(NamedTuple):
+    """Between the env's values and the network's, which are `(value - offset) * scale`."""
+
+    scale: Array | float
+    offset: Array | float
+
+    def center(self, reward: Array, terminated: Array, gamma: float) -> Array:
+        """The rewards whose values are those of `reward`, less the offset."""
+        return reward - self.offset * jnp.where(terminated, 1.0, 1 - gamma)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -38,7 +59,8 @@ class Model:
         network: The Flax module from `Agent.build_network`.
         architecture: What that was given.
         head: Likewise.
-        scalers: The normalisers, by the path of an observation's part, and for "reward".
+        scalers: The normalisers, by the path of an observation's part.
+        reward_scaler: That of rewards, if they are normalised.
         target: From `Agent.update_target`. It is not there in `act`.
         state: From `Agent.update_state`.
         clock: How far training has come. It is not there in `act`, nor are the next two.
@@ -52,6 +74,7 @@ class Model:
     architecture: Architecture
     head: Head
     scalers: dict[str, Scaler] = dataclasses.field(default_factory=dict)
+    reward_scaler: RewardScaler | None = None
     target: Tree = None
     state: Tree = None
     clock: Clock | None = None
@@ -129,7 +152,7 @@ class Model:
         Args:
             reward: Of any shape, as in `trajectory.reward`.
         """
-        return self.scalers["reward"](reward) if "reward" in self.scalers else reward
+        return reward if self.reward_scaler is None else reward * self.reward_scaler.scale
 
     def scale_inputs(self, inputs: Inputs) -> Inputs:
         """The inputs as the network gets them: floats, normalised or one-hot."""
@@ -141,7 +164,7 @@ class Model:
             return _one_hot(space, x)
         if path in self.scalers:
             return self.scalers[path](x)
-        divisor = input_divisor(space, self.architecture.revision)
+        divisor = input_divisor(space, self.architecture.scale_float_images)
         return x.astype(jnp.float32) * np.float32(1 / divisor)
 
     def example_inputs(self) -> Inputs:

@@ -47,6 +47,7 @@ class Architecture:
     platform: str
     revision: int = revisions.CURRENT
     critic_obs: tuple[str, ...] = ()
+    scale_float_images: bool = True
 
     def for_critic(self) -> "Architecture":
         """The same, for a torso that sees the whole observation."""

@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxrl_e2e.program.members import index_tree, select
-from jaxrl_e2e.program.normalizers import Moments
+from jaxrl_e2e.program.moments import Moments
 from jaxrl_e2e.program.state import LearnerState, State
 from jaxrl_e2e.types import Array
 

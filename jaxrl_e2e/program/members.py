@@ -50,8 +50,8 @@ def index_tree(tree: _Tree, index: Tree) -> _Tree:
 def bind(agent: Agent, model: Model, member: Member) -> tuple[Agent, Model]:
     """The agent with one member's floats, and the model with its normalisers and other state."""
     agent, learner = agent.with_floats(member.hyper), member.learner
-    scalers, state = normalizers.scalers(agent, learner.moments), learner.state or {}
-    return agent, dataclasses.replace(model, scalers=scalers, target=learner.target, state=state)
+    model = normalizers.with_scalers(agent, model, learner.moments)
+    return agent, dataclasses.replace(model, target=learner.target, state=learner.state or {})
 
 
 def env_params(env: ProgramEnv, floats: dict[str, Array], num_envs: int) -> dict[str, Array]:

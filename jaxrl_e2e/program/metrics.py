@@ -7,8 +7,6 @@ import jax.numpy as jnp
 from jaxrl_e2e.program.compensated import CompensatedSum
 from jaxrl_e2e.types import Array
 
-# Counts that the host checks, and does not log.
-NO_LEGAL_ACTION, OUT_OF_RANGE = CHECKS = "no_legal_action", "out_of_range"
 ACHIEVEMENT = "achievement/"  # Starts a column: the percentage of episodes that reached one.
 
 
@@ -34,8 +32,7 @@ class Outcomes(NamedTuple):
         in_episode: The step belongs to a reported episode, and is not the reset after it.
         stepped: Its env took an action, unlike in the reset after a lost life.
         game_over: The reported episode ended.
-        no_legal_action: The mask allowed no action.
-        out_of_range: A discrete observation lay outside its space. None if no part is discrete.
+        faults: Where the env has made each kind of mistake. They are counted, but not logged.
         info: The values for `--log_info`.
     """
 
@@ -43,8 +40,7 @@ class Outcomes(NamedTuple):
     in_episode: Array
     stepped: Array
     game_over: Array
-    no_legal_action: Array
-    out_of_range: Array | None
+    faults: dict[str, Array]
     info: dict[str, Array]
 
 
@@ -98,10 +94,8 @@ def episode_metrics(stats: EpisodeStats, outcomes: Outcomes) -> tuple[EpisodeSta
         "episode_return": Mean(ended_score, count(ends)),
         "episode_length": Mean(ended_length, count(ends)),
         "reward_per_step": Mean(scores.sum(), count(stepped)),
-        NO_LEGAL_ACTION: Mean(count(outcomes.no_legal_action), jnp.float32(1)),
     }
-    if outcomes.out_of_range is not None:
-        metrics[OUT_OF_RANGE] = Mean(count(outcomes.out_of_range), jnp.float32(1))
+    metrics |= {name: Mean(count(x), jnp.float32(1)) for name, x in outcomes.faults.items()}
     for key, x in outcomes.info.items():
         final = mean(x, ends & ~jnp.isnan(x))
         if key.startswith(ACHIEVEMENT):

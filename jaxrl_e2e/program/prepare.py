@@ -7,7 +7,7 @@ from jaxrl_e2e.agents import checks
 from jaxrl_e2e.agents.base import PER_SLOT, Agent, Diagnostics
 from jaxrl_e2e.backend.mesh import MeshAxes
 from jaxrl_e2e.networks.model import Model
-from jaxrl_e2e.program import normalizers
+from jaxrl_e2e.program import rewards
 from jaxrl_e2e.program.initial import split_state
 from jaxrl_e2e.program.members import Stream, bind, member_key, slot_keys
 from jaxrl_e2e.program.state import Member
@@ -59,11 +59,13 @@ def prepare(
     `replay` already holds the rollout.
     """
     learner, total = member.learner, trajectory.valid.shape[1] * axes.data
-    moments, running = normalizers.merge_returns(
+    moments, running = rewards.merge(
         agent.with_floats(member.hyper), learner.moments, kept.discounted_return, trajectory, axes
     )
     learner = learner._replace(moments=moments)
     agent, model = bind(agent, model, member._replace(learner=learner))
+    if model.reward_scaler is not None:
+        trajectory = rewards.centered(agent, model.reward_scaler, trajectory)
     index = axes.local_indices(total)
     keys = slot_keys(member.seed, Stream.LEARN, clock.update, index)
     key = member_key(member.seed, Stream.SHUFFLE, clock.update)

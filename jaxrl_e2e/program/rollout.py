@@ -8,12 +8,11 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxrl_e2e import spaces
 from jaxrl_e2e.agents import checks
 from jaxrl_e2e.agents.base import Agent
 from jaxrl_e2e.backend import launches
 from jaxrl_e2e.networks.model import Model
-from jaxrl_e2e.program import waiting
+from jaxrl_e2e.program import faults, waiting
 from jaxrl_e2e.program.members import (
     Stream,
     bind,
@@ -107,7 +106,7 @@ class Rollout:
 
         def draw(member: Member) -> Randomness:
             agent, head = self.agent.with_floats(member.hyper), self.model.head
-            is_warmup = agent.is_warming_up(clock)
+            is_warmup = None if agent.starts_trained else agent.is_warming_up(clock)
 
             def of_slot(key: Array) -> tuple[Tree, Tree]:
                 noise = checks.noise(agent, agent.noise(head, key, length, clock), length)
@@ -230,18 +229,7 @@ class Rollout:
         return waiting.close_gaps(trajectory, results.waiting), outcomes
 
     def _outcomes(self, trajectory: Trajectory, previous: TimeStep, results: TimeStep) -> Outcomes:
-        env, valid = self.env, trajectory.valid
-        no_legal_action = jnp.zeros_like(valid)
-        if previous.action_mask is not None:
-            no_legal_action = valid & spaces.leaves_no_choice(
-                env.action_space, previous.action_mask
-            )
-        observed = jax.tree.leaves(trajectory.inputs.observation)
-        outside = [
-            spaces.out_of_range(space, x)
-            for space, x in zip(spaces.leaves(env.observation_space), observed, strict=True)
-            if isinstance(space, spaces.Discrete)
-        ]
+        env, valid, info = self.env, trajectory.valid, results.info or {}
         was_over, is_over = (
             t.done if t.game_over is None else t.game_over for t in (previous, results)
         )
@@ -253,9 +241,8 @@ class Rollout:
             in_episode=~was_over,
             stepped=valid.reshape(len(valid), -1, env.num_agents).any(-1).repeat(env.num_agents, 1),
             game_over=is_over,
-            no_legal_action=no_legal_action,
-            out_of_range=valid & jnp.stack(outside).any(0) if outside else None,
-            info=results.info or {},
+            faults=faults.find(env, trajectory, previous, results),
+            info={key: x for key, x in info.items() if not key.startswith(faults.INFO_PREFIX)},
         )
 
 

@@ -110,7 +110,7 @@ def infer_shapes(env: ProgramEnv, agent: Agent, model: Model, floats: list[str])
         return jax.tree.unflatten(jax.tree.structure(results), core.jaxpr_as_fun(traced)())
 
     def trace(settings: MemberSettings) -> Tree:
-        axes, clock = MeshAxes(), Clock(jnp.int32(0), jnp.float32(0), jnp.float32(0))
+        axes, clock = MeshAxes(), Clock(jnp.int32(0), *jnp.zeros(3, jnp.float32))
         actors = initial_actors(
             env, model, *first_episodes(env, agent, axes, settings, clock.update)
         )

@@ -15,6 +15,7 @@ from jaxrl_e2e.backend.rewrites import with_cpu_rewrites
 from jaxrl_e2e.program.initial import MemberSettings
 from jaxrl_e2e.program.state import BY_MEMBER, PARTITION, REPLICATED, State
 from jaxrl_e2e.program.update import Update
+from jaxrl_e2e.schedules import Timeline
 from jaxrl_e2e.types import Tree
 
 
@@ -24,20 +25,18 @@ class Chunk(NamedTuple):
     Attributes:
         start: The first update.
         stop: The one after the last.
-        schedule_updates: Where schedules end.
+        timeline: Of the schedules.
         clears_sums: Whether the metric sums have been logged, and so start again from zero.
     """
 
     start: Tree
     stop: Tree
-    schedule_updates: Tree
+    timeline: Timeline
     clears_sums: Tree
 
     @classmethod
-    def of(cls, start: int, stop: int, schedule_updates: int, clears_sums: bool = False) -> "Chunk":
-        return cls(
-            np.int32(start), np.int32(stop), np.float32(schedule_updates), np.bool_(clears_sums)
-        )
+    def of(cls, start: int, stop: int, timeline: Timeline, clears_sums: bool = False) -> "Chunk":
+        return cls(np.int32(start), np.int32(stop), timeline.as_arrays(), np.bool_(clears_sums))
 
 
 class ShardedProgram:
@@ -87,7 +86,9 @@ class ShardedProgram:
         """`state` has the state's shapes, if they are already known."""
         if self._traced is None:
             chunk = self.shard(self._run_chunk, (PARTITION, REPLICATED), donate=True)
-            self._traced = chunk.trace(*abstract((state or self.state_shapes(), Chunk.of(0, 0, 1))))
+            self._traced = chunk.trace(
+                *abstract((state or self.state_shapes(), Chunk.of(0, 0, Timeline(1, 1))))
+            )
         return self._traced
 
     def compile(self) -> dict[str, jax.stages.Compiled]:
@@ -118,7 +119,7 @@ class ShardedProgram:
 
     def _run_chunk(self, state: State, chunk: Chunk) -> State:
         def body(update: jax.Array, state: State) -> State:
-            return self.update(state, self.update.clock(update, chunk.schedule_updates))
+            return self.update(state, self.update.clock(update, chunk.timeline))
 
         return lax.fori_loop(chunk.start, chunk.stop, body, state.clear_sums(chunk.clears_sums))
 

@@ -9,7 +9,7 @@ from jax.sharding import PartitionSpec
 
 from jaxrl_e2e.program.compensated import CompensatedSum
 from jaxrl_e2e.program.metrics import EpisodeStats
-from jaxrl_e2e.program.normalizers import Moments
+from jaxrl_e2e.program.moments import Moments
 from jaxrl_e2e.types import Array, TimeStep, Trajectory, Tree
 
 CAUSES = (None, "observation", "reward", "gradient")  # Of divergence: what was not finite.
@@ -22,7 +22,7 @@ class LearnerState(NamedTuple):
         params: The network's weights.
         optimizer: Its state.
         target: The agent's target weights, if it has any.
-        moments: The normalisers, by the path of an observation's part, and for "reward".
+        moments: The normalisers, by the path of an observation's part, and those of `rewards`.
         state: The agent's, without its part per slot.
         rate_factor: On the learning rate, under the adaptive schedule.
     """

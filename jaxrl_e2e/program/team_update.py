@@ -7,9 +7,10 @@ import jax.numpy as jnp
 
 from jaxrl_e2e import schedules
 from jaxrl_e2e.program.compensated import CompensatedSum
+from jaxrl_e2e.program.faults import FAULTS
 from jaxrl_e2e.program.initial import MemberSettings
 from jaxrl_e2e.program.members import by_field, map_members, select
-from jaxrl_e2e.program.metrics import CHECKS, episode_metrics, team_column
+from jaxrl_e2e.program.metrics import episode_metrics, team_column
 from jaxrl_e2e.program.rollout import Collected, Rollout
 from jaxrl_e2e.program.state import Actors, Member, State
 from jaxrl_e2e.program.team_rollout import TeamRollout, team_carry, team_member, team_seed
@@ -45,7 +46,7 @@ class TeamUpdate(Update):
             own = team.shapes.metrics
             own = own[: own.index("learning_rate")] if name in frozen else own
             metrics |= {
-                x if x in CHECKS else team_column(name, x): None for x in own if x not in common
+                x if x in FAULTS else team_column(name, x): None for x in own if x not in common
             }
         shapes = dataclasses.replace(scored.shapes, metrics=list(metrics))
         parts = scored.agent, scored.model, shapes, scored.perf
@@ -118,7 +119,7 @@ class TeamUpdate(Update):
         assert self.env.scored_team is not None
         named = dict(sums[self.env.scored_team])
         named |= {team_column(name, x): y for name, own in sums.items() for x, y in own.items()}
-        named |= {x: jnp.asarray(sum(own.get(x, 0) for own in sums.values())) for x in CHECKS}
+        named |= {x: jnp.asarray(sum(own.get(x, 0) for own in sums.values())) for x in FAULTS}
         return jnp.stack([named[x] for x in self.shapes.metrics], 1)
 
 

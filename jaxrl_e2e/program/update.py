@@ -78,10 +78,10 @@ class Update:
 
         return State(members, actors, *map_members(buffers, members))
 
-    def clock(self, update: Array, schedule_updates: Array) -> Clock:
+    def clock(self, update: Array, timeline: schedules.Timeline) -> Clock:
         done = update.astype(jnp.float32)
         steps = done * float(self.agent.batch_size or 0)
-        return Clock(update, steps, jnp.minimum(done / schedule_updates, 1.0))
+        return Clock(update, steps, *timeline.at(done))
 
     def __call__(self, state: State, clock: Clock) -> State:
         """The state after one more update."""
@@ -116,7 +116,7 @@ class Update:
 
     def _follow_schedules(self, state: State, clock: Clock) -> State:
         members, actors = state.members, state.actors
-        floats = schedules.at(members.hyper, clock.progress)
+        floats = schedules.at(members.hyper, clock.progress, clock.decay)
         if params := env_params(self.env, floats, self.agent.num_envs // self.axes.data):
             env_state = self.env.with_params(flatten(actors.env), params)
             actors = actors._replace(env=unflatten(env_state, len(members.seed)))

@@ -5,6 +5,7 @@ import dataclasses
 import os
 from collections.abc import Sequence
 
+from jaxrl_e2e.config.sources import edited
 from jaxrl_e2e.errors import UsageError, require
 from jaxrl_e2e.evaluation import statistics
 from jaxrl_e2e.formatting import readable_bytes
@@ -112,6 +113,10 @@ def _warnings(
                 f"In {name}, {lost} of {len(run.members)} members diverged. They played on with "
                 "their last good weights, and count in every score."
             )
+    for env, on_env in runs.by_env(groups).items():
+        first, *others = (group.seeds[0].run.config["source_files"] for group in on_env)
+        if changed := sorted({name for other in others for name in edited(first, other)}):
+            notes.append(f"The runs on {env} differ in {' and '.join(changed)}, so they are apart.")
     for group in groups:
         if len({seed.member["seed"] for seed in group.seeds}) < len(group.seeds):
             notes.append(

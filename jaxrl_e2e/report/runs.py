@@ -14,6 +14,7 @@ import numpy as np
 from jaxrl_e2e import redaction, schedules, settings, usercode
 from jaxrl_e2e.config.config import METADATA
 from jaxrl_e2e.config.options import OPERATIONAL
+from jaxrl_e2e.config.sources import digest
 from jaxrl_e2e.errors import RunError, UsageError
 from jaxrl_e2e.settings import Json
 from jaxrl_e2e.storage import directory, file_names, metric_log, weights
@@ -166,16 +167,18 @@ def _text(name: str, value: object) -> str:
     return f"{value:.9g}" if isinstance(value, float) else settings.text_of(value)
 
 
-def settings_of(run: LoggedRun) -> list[Json]:
-    """Each member's flags that shape learning."""
+def settings_of(run: LoggedRun, only_plain: bool = False) -> list[Json]:
+    """Each member's flags that shape learning, with secrets hidden as by `redact`."""
     config = run.config
     kept = {name: x for name, x in config.items() if name not in _NOT_SETTINGS}
     kept = {"mask_actions": True, **kept, "revision": config.get("revision", 0)}
     kept |= {ENV_PREFIX + name: x for name, x in kept.pop("env_params", {}).items()}
-    for name, digest in config["sources"].items():  # Objects of one name may differ.
-        if not usercode.is_reference(config.get(name, "")):
-            kept[f"{name} hash"] = digest[:8]
-    common = redaction.redact(kept)
+    kept |= {f"{flag} version": digest(hashes) for flag, hashes in config["source_files"].items()}
+    if "earlier_sources" in config:
+        kept["edited from"] = config["earlier_sources"]
+    if "extended_timeline" in config and config["lr_schedule"] in ("linear", "cosine"):
+        kept["extended at"] = config["extended_timeline"]["start"] * config["batch_size"]
+    common = redaction.redact(kept, only_plain)
     if evolution := config.get("evolution"):
         population = {name: evolution[name] for name in ("merge", "population", "generations")}
         return [common | population | evolution["ranges"]] * len(run.members)
@@ -209,11 +212,13 @@ def groups_of(logged_runs: Sequence[LoggedRun], labels: Mapping[Path, str]) -> l
     found: dict[object, SeedGroup] = {}
     for run in logged_runs:
         env, label = run.config["env"], run.config.get("label") or ""
-        for number, values in enumerate(settings_of(run)):
-            flags = {name: _text(name, x) for name, x in values.items()}
-            key = env, label, frozenset(flags.items())
+        both = zip(settings_of(run), settings_of(run, only_plain=True), strict=True)
+        for number, (shown, values) in enumerate(both):
+            flags = {name: _text(name, x) for name, x in shown.items()}
+            key = env, label, frozenset((name, _text(name, x)) for name, x in values.items())
             found.setdefault(key, SeedGroup(env, flags, [], label)).seeds.append(Seed(run, number))
     groups = list(found.values())
+    _number_lookalikes(groups)
     played = {s.config["env"] for s in logged_runs if any(s.late.episodes)}
     rated = {run.config["env"] for run in logged_runs if RATING in run.columns}
     env_names = without_paths(group.env for group in groups)
@@ -235,6 +240,16 @@ def groups_of(logged_runs: Sequence[LoggedRun], labels: Mapping[Path, str]) -> l
             parts = [*filter(None, [label]), *([trial] if trial else parts)]
             group.label = ", ".join(parts) or short["agent"][group.flags["agent"]]
     return groups
+
+
+def _number_lookalikes(groups: Sequence[SeedGroup]) -> None:
+    """Groups that differ only in values which may be secrets get a flag to tell them apart."""
+    alike = collections.defaultdict(list)
+    for group in groups:
+        alike[group.env, group.label, frozenset(group.flags.items())].append(group)
+    for same in alike.values():
+        for number, group in enumerate(same if len(same) > 1 else (), 1):
+            group.flags["hidden values"] = str(number)
 
 
 def by_env(groups: Sequence[SeedGroup]) -> dict[str, list[SeedGroup]]:

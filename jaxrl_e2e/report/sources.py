@@ -40,7 +40,6 @@ def find(names: Sequence[str]) -> Sources:
     for folder in (folder for folder in folders if folder not in bred):
         config = directory.read_config(folder, search=True)
         if directory.command_of(config) == "search":
-            redaction.redact(config)  # So that its secrets are hidden in the causes of failures.
             searches[folder] = config, _trials(folder)
             run_dirs += _runs_of(folder, *searches[folder])
         else:

@@ -117,6 +117,7 @@ class Scheduler:
 
     def run_outside_study(self, flags: Json, folder: Path) -> Json:
         """One run outside the study, to its end."""
+        self._study.check_code()
         self._start(0, {folder: flags}, folder)
         while (received := self._receive())[0] != 0 or received[1]["status"] == RUNNING:
             if received[0] == 0:
@@ -156,6 +157,7 @@ class Scheduler:
             folder.parent.mkdir(exist_ok=True)
         buckets.fetch(folder)
         fixed, hardware = self._space.fixed, self._workers.resources[worker].flags
+        fixed = fixed | {"trust_code": self._space.trust_code}
         trials = [fixed | x | hardware | {"run_dir": os.fspath(own)} for own, x in drawn.items()]
         trials = [{name: x for name, x in flags.items() if x is not None} for flags in trials]
         request = {"trials": trials, "measures": self._measures, "folder": os.fspath(folder)}

@@ -7,9 +7,9 @@ import shlex
 from collections.abc import Mapping
 from pathlib import Path
 
-from jaxrl_e2e import backend, locations, redaction, revisions, settings, usercode
+from jaxrl_e2e import backend, locations, redaction, revisions, settings
 from jaxrl_e2e.backend import hardware
-from jaxrl_e2e.config import flagfiles
+from jaxrl_e2e.config import flagfiles, trust
 from jaxrl_e2e.config.options import OPERATIONAL, Options
 from jaxrl_e2e.config.resolve import Request
 from jaxrl_e2e.errors import RunError, UsageError, require
@@ -23,7 +23,7 @@ from jaxrl_e2e.searching.progress import (
     trial_table,
 )
 from jaxrl_e2e.searching.scheduler import Scheduler
-from jaxrl_e2e.searching.space import SearchSpace, check_trials, define, reproducible, stored_code
+from jaxrl_e2e.searching.space import SearchSpace, check_trials, define, reproducible
 from jaxrl_e2e.searching.study import FINISHED, RUNNING, Study
 from jaxrl_e2e.settings import Json
 from jaxrl_e2e.signals import Stopper
@@ -48,9 +48,9 @@ def search(request: Request, flags: Mapping[str, object], texts: Mapping[str, st
     folder = directory.absolute(options.run_dir) if options.run_dir else None
     stored = directory.stored_config(folder, "search") if folder else None
     if folder and stored:
-        usercode.announce(
-            stored_code(stored, {*request.values, *texts}), folder, options.trust_code is not False
-        )
+        is_trusted = directory.trusts(folder, stored, options.trust_code)
+        trust.require(stored["flags"], request.values, folder, is_trusted)
+        trust.require(stored["ranges"], texts, folder, is_trusted)
     space = define(request, flags, texts, stored)
     require("optuna", "search")
     if stored and bool(stored["storage"]) != bool(space.search.storage):
@@ -94,10 +94,13 @@ def _open(space: SearchSpace, folder: Path | None) -> tuple[RunDir, Study]:
         stored = directory.stored_config(folder, "search")  # Another machine may have been first.
         folder_id = stored["id"] if stored else folder_id
         metadata = {"format": revisions.FORMAT, "command": "search", "id": folder_id}
-        config = metadata | space.config() | {"storage": url and redaction.redact(url)}
+        config = trust.signed(
+            metadata | space.config() | {"storage": url and redaction.redact(url)}
+        )
         if not stored:  # First, or a kill would leave a folder that is not a run's.
             files.write_json(folder / file_names.CONFIG, config)
         study = Study(space, run_dir, folder_id)
+        study.check_code()
         if stored:  # Only once the study has accepted the flags.
             files.write_json(folder / file_names.CONFIG, config)
         (folder / file_names.SUMMARY).unlink(missing_ok=True)
@@ -133,7 +136,7 @@ def _conclude(
     if best:
         best["flags"] = study.flags_of(best["trial"])
         flags = {n: v for n, v in (space.fixed | best["flags"]).items() if n not in OPERATIONAL}
-        flags = reproducible(flags, space.objects)
+        flags = redaction.redact(reproducible(flags, space), only_plain=True)
         heading = f"# Trial {best['trial']}: {study.measure} {best['score']} in the search."
         with run_dir.shared(), files.replacing(folder / BEST) as partial:
             partial.write_text("\n".join([heading, *flagfiles.lines_of(flags), ""]), "utf-8")

@@ -10,16 +10,16 @@ from collections.abc import Mapping
 import jax
 import numpy as np
 
-from jaxrl_e2e import locations, ranges, schedules, settings, usercode
+from jaxrl_e2e import locations, ranges, references, schedules, settings, usercode
 from jaxrl_e2e.agents import registry as agents
-from jaxrl_e2e.config import presets, resolve, resume
+from jaxrl_e2e.config import presets, resolve, resume, sources
 from jaxrl_e2e.config.config import Config
 from jaxrl_e2e.config.options import CODE_FLAGS, OPERATIONAL, PER_INVOCATION, Options
 from jaxrl_e2e.envs import registry as envs
 from jaxrl_e2e.errors import UsageError, unknown
 from jaxrl_e2e.settings import Json, Values, setting
 from jaxrl_e2e.storage.scores import MATCH_COLUMNS
-from jaxrl_e2e.training import build
+from jaxrl_e2e.training import build, weight_sources
 
 _flag = functools.partial(setting, group="Search")
 MOST_TRIALS = 100_000
@@ -79,6 +79,7 @@ class SearchSpace:
         num_envs: Of a trial, where no range gives it.
         floats: Those of the ranges that are data to a trial's program.
         objects: The fixed flags that were given from Python, and of which JSON has only the names.
+        trust_code: As it was given, for the runs that the trials resume or start from.
     """
 
     search: Search
@@ -87,6 +88,23 @@ class SearchSpace:
     num_envs: int = 1
     floats: frozenset[str] = frozenset()
     objects: Json = dataclasses.field(default_factory=dict)
+    trust_code: bool | None = None
+
+    def source_files(self) -> sources.SourceFiles:
+        """The hashes of the user's files, as they are now. A choice counts under its number."""
+        fixed = {name: self.objects.get(name, self.fixed.get(name)) for name in CODE_FLAGS}
+        found = sources.files_of({name: x for name, x in fixed.items() if x}, {})
+        for name in filter(self.ranges.__contains__, CODE_FLAGS):
+            for number, value in enumerate(self.ranges[name].values):
+                found[f"{name} {number}"] = sources.files_of({name: value}, {}).get(name, {})
+        return found
+
+    def resolve(self, flags: Json) -> Config:
+        """The config of a trial with these flags, with its env closed."""
+        request = resolve.Request(flags | self.objects | {"trust_code": self.trust_code})
+        config = resolve.resolve(weight_sources.read_request(request))
+        config.env.close()
+        return config
 
     @property
     def trials(self) -> int:
@@ -127,17 +145,6 @@ class SearchSpace:
         }
 
 
-def stored_code(stored: Json, given: set[str]) -> list[str]:
-    """The envs, agents, networks and optimisers in a search's config, but for the given flags."""
-    names = [name for name in CODE_FLAGS if name not in given]
-    found = [stored["flags"][name] for name in names if name in stored["flags"]]
-    for name in filter(stored["ranges"].__contains__, names):
-        found += ranges.parse(
-            settings.Setting(name, str, False, None), stored["ranges"][name]
-        ).values
-    return found
-
-
 def define(
     request: resolve.Request,
     flags: Mapping[str, object],
@@ -163,20 +170,25 @@ def define(
     before = stored or {"search": {}, "flags": {}, "ranges": {}}
     values, fixed = settings.read_all(Search, flags), settings.read_all(Options, request.values)
     all_texts, known = before["ranges"] | dict(texts), settings.describe(Options)
-    choices = [
-        {name: x for name, x in (before["flags"] | fixed).items() if name in ("agent", "preset")}
-    ]
+    deciding = "agent", "preset", "init_from", "frozen_teams", "trust_code"
+    choices = [{name: x for name, x in (before["flags"] | fixed).items() if name in deciding}]
     if "agent" in all_texts:
         choices = [
-            {"agent": name} for name in ranges.parse(known["agent"], all_texts["agent"]).values
+            choices[0] | {"agent": name}
+            for name in ranges.parse(known["agent"], all_texts["agent"]).values
         ]
     for choice in choices:  # Every agent must take every flag.
-        given = resolve.read(request._replace(values=choice))
+        given = weight_sources.read_request(request._replace(values=choice))
         known = settings.describe(Options) | settings.describe(given.agent_class)
         if refused := sorted(all_texts.keys() - known.keys()):
             raise agents.unknown_flag(refused[0], given.agent_class, list(known))
         fixed |= {name: x for name, x in given.values.items() if name not in choice}
         varied = ranges.parse_all(known, all_texts)
+    references.refuse_secrets(fixed, before["flags"])
+    for name in (name for name in texts if str(varied[name]) != before["ranges"].get(name)):
+        for value in varied[name].values:
+            references.refuse_secrets({name: value})
+    trust_code = fixed.get("trust_code")
     objects = {name: x for name, x in fixed.items() if _is_in_memory(x)}
     fixed = _as_json(
         {n: v for n, v in fixed.items() if n not in PER_INVOCATION | {"run_dir"}}, known
@@ -196,6 +208,7 @@ def define(
         varied,
         floats=floats,
         objects=objects,
+        trust_code=trust_code,
     )
     _check(space, values)
     return space
@@ -252,10 +265,8 @@ def check_trials(space: SearchSpace) -> SearchSpace:
         try:
             if "batch_size" in drawn and "num_envs" not in drawn:
                 plain = {n: v for n, v in (space.fixed | drawn).items() if "batch" not in n}
-                space = dataclasses.replace(
-                    space, num_envs=_resolve(plain | space.objects).agent.num_envs
-                )
-            config = _resolve(space.fixed | space.round_batch_size(drawn) | space.objects)
+                space = dataclasses.replace(space, num_envs=space.resolve(plain).agent.num_envs)
+            config = space.resolve(space.fixed | space.round_batch_size(drawn))
             break
         except UsageError as error:
             errors.append(error)
@@ -277,13 +288,7 @@ def check_trials(space: SearchSpace) -> SearchSpace:
     return space
 
 
-def reproducible(flags: Json, objects: Json) -> Json:
+def reproducible(flags: Json, space: SearchSpace) -> Json:
     """A trial's flags with its preset named, where `train` might choose a larger one."""
-    preset = _resolve(flags | objects).flags["preset"]
+    preset = space.resolve(flags).flags["preset"]
     return flags | ({"preset": preset} if presets.has_larger(preset) else {})
-
-
-def _resolve(flags: Json) -> Config:
-    config = resolve.resolve(resolve.read(resolve.Request(flags)))
-    config.env.close()
-    return config

@@ -11,11 +11,12 @@ import filelock
 import numpy as np
 
 from jaxrl_e2e import redaction, settings
+from jaxrl_e2e.config import sources
 from jaxrl_e2e.errors import RunError, UsageError, require
 from jaxrl_e2e.ranges import Range
 from jaxrl_e2e.searching.space import SearchSpace
 from jaxrl_e2e.settings import Json
-from jaxrl_e2e.storage import file_names, files
+from jaxrl_e2e.storage import directory, file_names, files
 from jaxrl_e2e.storage.directory import RunDir
 from jaxrl_e2e.storage.scores import PER_STEP, RATING, RETURN
 
@@ -48,6 +49,7 @@ class Study:
         self._run_dir = run_dir
         self._folder = run_dir.path
         self._folder_id = folder_id
+        self._source_files: sources.SourceFiles = {}  # As last checked.
         search = space.search
         pruners = {
             "median": optuna.pruners.MedianPruner(n_startup_trials=4, n_warmup_steps=3),
@@ -124,8 +126,29 @@ class Study:
         with self._storage_errors():
             return self._space.search.metric or self._study.user_attrs.get("measure")
 
+    def check_code(self) -> sources.SourceFiles:
+        """The hashes of the user's files. They must be those of every trial that has not failed."""
+        now = self._space.source_files()
+        with self._storage_errors():
+            trials = self._study.get_trials(deepcopy=False)
+        for trial in trials:
+            if trial.user_attrs.get("row", {}).get("status") in FAILURES:
+                continue
+            before = trial.user_attrs.get("source_files")
+            folder = self._folder / FOLDER / str(trial.number)
+            if before is None and (folder / file_names.CONFIG).exists():
+                before = directory.read_config(folder)["source_files"]
+            if edited := sources.edited(before or {}, now):
+                raise UsageError(
+                    f"The code has changed since trial {trial.number}, in {' and '.join(edited)}, "
+                    "so later scores would not compare. Undo the edit and run the same command "
+                    "again, or start another search."
+                )
+        return now
+
     def next(self) -> Trial | None:
         """A trial that was cut off, or else a new one; None once all have been taken."""
+        self._source_files = self.check_code()
         with self._run_dir.shared(), self._storage_errors():
             trials = self._study.get_trials(deepcopy=False)
             unclaimed = None if self._space.search.storage else self._folder_id
@@ -158,6 +181,7 @@ class Study:
     def _start(self, handle: "optuna.Trial", lock: filelock.BaseFileLock) -> Trial:
         space, samplers = self._space, self._optuna.samplers
         handle.set_user_attr("home", self._folder_id)
+        handle.set_user_attr("source_files", self._source_files)
         if space.search.grid:
             flags = space.cell(handle.number)
         else:  # Seeded by the trial, so neither a resume nor another machine repeats a draw.
@@ -181,10 +205,12 @@ class Study:
             return self._space.cell(number)
         with self._storage_errors():
             trial = self._study.get_trials(deepcopy=False)[number]
-        return trial.user_attrs["row"]["flags"] | {
+        drawn = trial.user_attrs["row"]["flags"]
+        return {
             name: allowed.values[trial.distributions[name].choices.index(trial.params[name])]
-            for name, allowed in self._space.ranges.items()
             if allowed.kind == "choice"
+            else drawn[name]
+            for name, allowed in self._space.ranges.items()
         }
 
     def report(self, trial: Trial, curves: Curves, ended: bool = False) -> bool:

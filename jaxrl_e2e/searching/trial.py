@@ -22,7 +22,7 @@ from jaxrl_e2e.settings import Json
 from jaxrl_e2e.storage import directory, metric_log
 from jaxrl_e2e.storage.metric_log import Row
 from jaxrl_e2e.storage.scores import RATING, WeightedMeans, iqm, late_start
-from jaxrl_e2e.training import build, session, train
+from jaxrl_e2e.training import build, session, train, weight_sources
 from jaxrl_e2e.training.hooks import CALLBACK, Hook, Start
 
 CACHED_PROGRAMS = 16
@@ -82,7 +82,7 @@ class TrialRunner:
         )
         try:
             with session.start(request) as current:
-                config = resolve.resolve(resolve.read(request, current.stored), current.stored)
+                config = resolve.resolve(current.read_request(), current.stored)
                 cached = self._cached_for(config)
                 self.config = config = dataclasses.replace(config, env=cached.env)
                 hooks = [lambda start: _Pruning(start, measures, should_prune)]
@@ -110,7 +110,7 @@ class TrialRunner:
         )
         try:
             with session.start(request) as current:
-                first = resolve.resolve(resolve.read(request))
+                first = resolve.resolve(weight_sources.read_request(request))
                 config = together.joint_config(first, trials, current.stored)
                 cached = self._cached_for(config)
                 self.config = config = dataclasses.replace(config, env=cached.env)

@@ -15,7 +15,7 @@ from jaxrl_e2e.agents.replay import Replay
 from jaxrl_e2e.agents.step_replay import Frames, StepReplay
 from jaxrl_e2e.program.compensated import CompensatedSum
 from jaxrl_e2e.program.metrics import EpisodeStats
-from jaxrl_e2e.program.normalizers import Moments
+from jaxrl_e2e.program.moments import Moments
 from jaxrl_e2e.program.state import Actors, LearnerState
 from jaxrl_e2e.types import Inputs, Prediction, TimeStep, Trajectory, Tree
 

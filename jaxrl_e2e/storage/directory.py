@@ -10,10 +10,11 @@ from pathlib import Path
 
 import filelock
 
-from jaxrl_e2e import locations, revisions
+from jaxrl_e2e import locations, redaction, revisions
+from jaxrl_e2e.config import trust
 from jaxrl_e2e.errors import RunError, UsageError
 from jaxrl_e2e.settings import Json
-from jaxrl_e2e.storage import files
+from jaxrl_e2e.storage import files, migrate
 from jaxrl_e2e.storage.bucket import paths as buckets
 from jaxrl_e2e.storage.bucket.mirror import in_use
 from jaxrl_e2e.storage.file_names import CONFIG, LOCK, METRICS, NEWEST, STAGING, SUMMARY, TRIALS
@@ -103,7 +104,15 @@ def read_config(folder: Path, search: bool = False) -> Json:
         required = _REQUIRED
     if bad := [key for key, kind in required.items() if not isinstance(config.get(key), kind)]:
         raise damaged_config(folder, bad[0])
-    return config
+    redaction.redact(config)  # An old run may hold secrets, which are hidden from here on.
+    return config if command_of(config) == "search" else migrate.config(config)
+
+
+def trusts(folder: Path, config: Json, trust_code: bool | None) -> bool | None:
+    """The flag `--trust_code`, which is on by default for the user's own runs."""
+    if trust_code is not None:
+        return trust_code
+    return trust.is_signed(config) or migrate.was_written_here(folder, config) or None
 
 
 def damaged_config(folder: Path, key: str) -> UsageError:

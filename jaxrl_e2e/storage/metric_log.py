@@ -10,7 +10,8 @@ from pathlib import Path
 
 import numpy as np
 
-from jaxrl_e2e.program.metrics import ACHIEVEMENT, CHECKS
+from jaxrl_e2e.program.faults import FAULTS
+from jaxrl_e2e.program.metrics import ACHIEVEMENT
 from jaxrl_e2e.settings import Json
 from jaxrl_e2e.storage import file_names, files, tensorboard
 from jaxrl_e2e.storage.directory import RunDir
@@ -44,7 +45,7 @@ def rows_from(sums: np.ndarray, names: list[str], num_agents: int, common: Row) 
     episodes = np.rint(sums[:, names.index("episode_return"), 1] / num_agents).astype(int).tolist()
     rows = (
         {"member": member, **common, "episodes": episodes[member]}
-        | {name: rounded(x) for name, x in zip(names, values, strict=True) if name not in CHECKS}
+        | {name: rounded(x) for name, x in zip(names, values, strict=True) if name not in FAULTS}
         for member, values in enumerate(means)
     )
     return list(map(with_crafter_score, rows))

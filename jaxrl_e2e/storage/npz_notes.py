@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from jaxrl_e2e import redaction, schedules
+from jaxrl_e2e import redaction, revisions, schedules
 from jaxrl_e2e.config.config import METADATA
 from jaxrl_e2e.config.options import OPERATIONAL
 from jaxrl_e2e.settings import Json
@@ -20,13 +20,23 @@ def of_member(folder: Path, config: Json, arrays: weights.Weights, member: int) 
     rated = [scores.RATING] if rows and scores.RATING in rows[0] else []
     results = scores.of_members(rows, len(arrays["step"]), step, [*rated, scores.RETURN])
     measure = scores.measure_of(results)
-    return {
-        "settings": weights.input_settings(config),
-        "flags": redaction.redact(_flags_of(config, arrays, member)),
+    return of_weights(config, arrays, member) | {
         "step": step,
         "measure": measure,
         "score": results[member][measure],
         "descent": config.get("descent", {"generation": 0, "parents": []}),
+    }
+
+
+def of_weights(config: Json, arrays: weights.Weights, member: int) -> Json:
+    """The notes that say what a member's weights compute."""
+    agent = config["agent"] if config.get("own_network") else config["base_agent"]
+    return {
+        "revision": revisions.CURRENT,
+        "flags": redaction.redact(_flags_of(config, arrays, member)),
+        "acts_as": agent,
+        "divisors": weights.input_divisors(config),
+        "source_files": config["source_files"],
     }
 
 

@@ -7,14 +7,14 @@ import numpy as np
 
 from jaxrl_e2e.backend import cluster
 from jaxrl_e2e.errors import UsageError
+from jaxrl_e2e.program.faults import FAULTS
 from jaxrl_e2e.program.state import State
+from jaxrl_e2e.storage import migrate
 from jaxrl_e2e.storage.array_names import EARLIER_NAMES, Arrays, filled, storable
 from jaxrl_e2e.storage.checkpoints import Checkpoint
 from jaxrl_e2e.streams import warn
 from jaxrl_e2e.types import Tree
 
-# Revision 0 kept no values in the pending rollout of a small network, and does not read them.
-_MAY_BE_ABSENT = {"pending.record.1"}
 _IF_DROPPED = {
     "actors": "The saved env states no longer fit the env, so the envs start new episodes.",
     "pending": "The saved rollout no longer fits the env or agent, so one update learns nothing.",
@@ -44,8 +44,12 @@ def arrays_of(state: State, has_envs: bool = True) -> Arrays:
     return arrays
 
 
-def restore(fresh: State, checkpoint: Checkpoint, metrics: list[str]) -> State:
-    """A fresh state overlaid with every part of the checkpoint that still fits."""
+def restore(fresh: State, checkpoint: Checkpoint, metrics: list[str], keeps_actors: bool) -> State:
+    """A fresh state overlaid with every part of the checkpoint that still fits.
+
+    The arrays that are replaced are deleted first, or a state of over half of a device's memory
+    could not be resumed. With `keeps_actors`, the fresh ones of those stay usable.
+    """
     parts = _parts(fresh)
     wanted: Arrays = {}
     current = arrays_of(fresh)
@@ -54,7 +58,7 @@ def restore(fresh: State, checkpoint: Checkpoint, metrics: list[str]) -> State:
         targets = storable(parts[prefix], prefix)
         stored = {n: checkpoint.arrays[saved_as[n]] for n in saved_as if n.startswith(f"{prefix}.")}
         layout = {name: [list(x.shape), x.dtype.name] for name, x in targets.items()}
-        layout = {n: x for n, x in layout.items() if n in stored or n not in _MAY_BE_ABSENT}
+        layout = {n: x for n, x in layout.items() if n in stored or not migrate.may_be_absent(n)}
         if prefix == "hyper" or layout == stored:  # An edited agent may have other fields.
             wanted |= {name: x for name, x in targets.items() if name in stored}
         elif prefix == "learner":
@@ -66,12 +70,20 @@ def restore(fresh: State, checkpoint: Checkpoint, metrics: list[str]) -> State:
             )
         elif stored:
             warn(_IF_DROPPED[prefix])
-    read = checkpoint.read({saved_as[name]: x for name, x in wanted.items()})
+    targets = {
+        saved_as[name]: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=x.sharding)
+        for name, x in wanted.items()
+    }
+    for name, x in wanted.items():
+        if not (keeps_actors and name.startswith("actors.")):
+            x.delete()
+    read = checkpoint.read(targets)
     arrays = {name: read[saved_as[name]] for name in wanted}
     before = checkpoint.progress["metrics"]  # An edited agent may have other diagnostics too.
+    kept = set(before) - set(FAULTS)  # The env may have been mended.
     for name, sums in checkpoint.on_host(("sums.",)).items():
         rows = [
-            sums[:, before.index(m)] if m in before else np.zeros_like(sums[:, 0]) for m in metrics
+            sums[:, before.index(m)] if m in kept else np.zeros_like(sums[:, 0]) for m in metrics
         ]
         arrays[name] = cluster.put(np.stack(rows, 1), fresh.members.sums.high.sharding)
     new = {prefix: filled(part, prefix, arrays) for prefix, part in parts.items()}

@@ -7,7 +7,7 @@ import dataclasses
 import hashlib
 import types
 from pathlib import Path
-from typing import cast
+from typing import ClassVar, cast
 
 import jax
 import jax.numpy as jnp
@@ -15,7 +15,6 @@ import numpy as np
 from jax.typing import DTypeLike
 
 from jaxrl_e2e import backend, spaces, usercode
-from jaxrl_e2e.agents import soft_network
 from jaxrl_e2e.agents.base import Agent
 from jaxrl_e2e.config.config import Config, hyper_of
 from jaxrl_e2e.networks.heads import Head, head_for
@@ -25,7 +24,7 @@ from jaxrl_e2e.program import normalizers
 from jaxrl_e2e.program.initial import state_shapes
 from jaxrl_e2e.program.members import bind, index_tree, select
 from jaxrl_e2e.program.state import Member
-from jaxrl_e2e.settings import Json, setting
+from jaxrl_e2e.settings import Json
 from jaxrl_e2e.storage.array_names import MOMENTS, PARAMS, STATE, filled, named, storable
 from jaxrl_e2e.types import Array, Clock, Inputs, Prediction, Tree
 
@@ -150,14 +149,12 @@ class StoredModel(Model):
 class StoredAgent(Agent):
     """Acts through a `StoredNetwork`."""
 
-    num_atoms: int = setting(1, group="Network")  # SAC's, which scales rewards and so values.
-    base_agent: str = setting("", group="Network")
+    stored_range: ClassVar[tuple[float, float] | None] = None
 
     @property
-    def largest_value(self) -> float | None:
-        return (
-            soft_network.LARGEST_ATOM if self.base_agent == "sac" and self.num_atoms > 1 else None
-        )
+    def value_range(self) -> tuple[float, float] | None:
+        """That of the built-in agent which the run's extends. It scales rewards, and so values."""
+        return self.stored_range
 
     def noise(self, head: Head, key: Array, length: int, clock: Clock) -> Tree:
         return jax.random.bits(key, (length, 2), jnp.uint32), jnp.ones(length, bool)

@@ -13,7 +13,7 @@ from jaxrl_e2e import spaces
 from jaxrl_e2e.errors import RunError, UsageError
 from jaxrl_e2e.networks.images import input_divisor
 from jaxrl_e2e.settings import Json
-from jaxrl_e2e.storage import checkpoints, file_names
+from jaxrl_e2e.storage import checkpoints, file_names, migrate
 from jaxrl_e2e.storage.array_names import ACTING, BEST, MOMENTS
 from jaxrl_e2e.storage.bucket import paths as buckets
 from jaxrl_e2e.storage.checkpoints import Checkpoint
@@ -88,19 +88,11 @@ def of_member(weights: Weights, member: int | str) -> Weights:
     return {name: x[number] for name, x in weights.items() if name.startswith(ACTING)}
 
 
-def input_settings(config: Json) -> Json:
-    """The settings that change what weights compute, although their shapes are the same."""
-    names = ["activation", "normalize_reward"]
-    if config["normalize_obs"]:
-        names += ["obs_clip", "obs_epsilon"]
-    found = {f"--{name}": config[name] for name in names}
-    found["--action_repeat"] = config.get("action_repeat", 1)
-    if not config["normalize_obs"]:
-        parts = spaces.leaves(spaces.from_json(config["spaces"]["observation"]))
-        boxes = (part for part in parts if isinstance(part, spaces.Box))
-        divisors = [input_divisor(box, config.get("revision", 0)) for box in boxes]
-        found["observations divided by"] = divisors
-    return found
+def input_divisors(config: Json) -> list[float]:
+    """What each box of an observation is divided by, if they are not standardised."""
+    parts = spaces.leaves(spaces.from_json(config["spaces"]["observation"]))
+    boxes = (part for part in parts if isinstance(part, spaces.Box) and not config["normalize_obs"])
+    return [input_divisor(box, config["scale_float_images"]) for box in boxes]
 
 
 def mean_of(members: Sequence[Weights]) -> Weights:
@@ -143,14 +135,15 @@ def write_npz(path: Path, weights: Weights, notes: Json) -> None:
     comment = json.dumps(notes).encode()
     if len(comment) > zipfile.ZIP_MAX_COMMENT:
         warn("The run's flags are too long for the file, so `breed` cannot use it.")
-        comment = json.dumps({"settings": notes["settings"]}).encode()
+        flags = {name: x for name, x in notes["flags"].items() if not name.startswith("env_")}
+        comment = json.dumps({"revision": notes["revision"], "flags": flags}).encode()
     with zipfile.ZipFile(path, "a") as archive:
         archive.comment = comment
 
 
 def read_npz(path: str | BinaryIO) -> tuple[Weights, Json]:
-    """The weights and their notes. `settings` there has their `input_settings`, if known."""
+    """The weights and their notes, which have at least some of the `flags` that trained them."""
     with np.load(path) as file:
         weights = {name: np.asarray(file[name]) for name in file if name.startswith(ACTING)}
         comment = file.zip.comment
-    return weights, json.loads(comment) if comment.startswith(b'{"') else {}
+    return weights, migrate.notes(json.loads(comment) if comment.startswith(b'{"') else {})

@@ -8,12 +8,12 @@ from pathlib import Path
 
 import jax
 
-from jaxrl_e2e import revisions, schedules, settings, spaces, usercode
+from jaxrl_e2e import revisions, settings, spaces
 from jaxrl_e2e.agents.base import critic_paths
 from jaxrl_e2e.backend import cluster
 from jaxrl_e2e.backend.devices import unused_hardware
 from jaxrl_e2e.backend.mesh import name_of
-from jaxrl_e2e.config import flagfiles
+from jaxrl_e2e.config import flagfiles, sources
 from jaxrl_e2e.config.config import Config
 from jaxrl_e2e.config.options import compiler_options
 from jaxrl_e2e.envs.wrappers import StandardEnv
@@ -22,7 +22,7 @@ from jaxrl_e2e.program.sharded import ShardedProgram
 from jaxrl_e2e.settings import Json
 from jaxrl_e2e.storage import metric_log
 from jaxrl_e2e.streams import warn
-from jaxrl_e2e.training import summary
+from jaxrl_e2e.training import extension, summary
 from jaxrl_e2e.training.console import Console
 
 
@@ -46,7 +46,10 @@ def overview(
         *_space_rows(config),
         *_critic_rows(config),
         ["Agent", agent],
-        *_preset_rows(config),
+        *_flag_rows(
+            "Preset", {name: flags[name] for name in config.from_preset}, config.preset_note
+        ),
+        *_flag_rows("Inherited", config.inherited),
         ["Members", f"{members}; {config.num_updates * config.batch_size:,} steps each"],
         ["Update", update],
         ["Devices", _describe_devices(config, program.mesh, devices)],
@@ -99,12 +102,11 @@ def _critic_rows(config: Config) -> list[list[str]]:
     return [["Actor sees", visible], ["Critic sees", f"{visible}, and also {', '.join(hidden)}"]]
 
 
-def _preset_rows(config: Config) -> list[list[str]]:
-    """The values that came from the preset, since `--help` shows only the defaults below it."""
-    words = flagfiles.lines_of({name: config.flags[name] for name in config.from_preset})
+def _flag_rows(title: str, values: Json, note: str = "") -> list[list[str]]:
+    """Values that the user did not give, since `--help` shows only the defaults below them."""
+    words = flagfiles.lines_of(values)
     lines = textwrap.wrap(" ".join(words), 90, break_long_words=False, break_on_hyphens=False)
-    lines += [config.preset_note] if config.preset_note else []
-    return [["" if i else "Preset", line] for i, line in enumerate(lines)]
+    return [["" if i else title, line] for i, line in enumerate(filter(None, [*lines, note]))]
 
 
 def _describe_devices(
@@ -136,10 +138,9 @@ def start(
     if config.agent.revision < revisions.CURRENT:
         console.say("An earlier version started this run, so it keeps that version's defaults.")
     if config.options.init_from and not done:
-        sources = config.options.init_from
+        names = config.options.init_from
         console.say(
-            f"Starting from the {'average' if len(sources) > 1 else 'weights'} of "
-            f"{', '.join(sources)}"
+            f"Starting from the {'average' if len(names) > 1 else 'weights'} of {', '.join(names)}"
         )
     if done:
         console.say(f"Resuming from step {done * config.batch_size:,}.")
@@ -158,17 +159,14 @@ def start(
         return
     for note in unused_hardware(config.options, devices[0].platform):
         warn(note)
-    end = config.agent.schedule_steps
-    if (
-        end
-        and config.agent.lr_schedule in ("linear", "cosine")
-        and end < config.options.total_steps
-    ):
+    decays = config.agent.lr_schedule in ("linear", "cosine")
+    if decays and config.timeline.decay_end < config.num_updates:
         warn(
-            f"The learning rate is zero after --schedule_steps={end}, so later steps learn nothing."
+            f"The learning rate is zero after --schedule_steps={config.agent.schedule_steps}, so "
+            "later steps learn nothing."
         )
     if config.stored:
-        _changes(config, done, console)
+        _changes(config, console)
 
 
 def _exactness_on_gpu(config: Config) -> str:
@@ -195,21 +193,15 @@ def already_finished(config: Config, folder: Path, result: Json, console: Consol
 def _changed_code(config: Config) -> None:
     """Warn of any of the user's code and objects that is not what the run last started with."""
     assert config.stored is not None
-    for name, digest in config.sources.items():
-        if config.stored["sources"].get(name, digest) == digest:
-            continue
-        reference, what = config.flags.get(name, ""), f"The {name} has"
-        if usercode.is_reference(reference):
-            what = f"The {name}'s file has been edited ({reference}), so it may have"
+    if edited := sources.edited(config.stored["source_files"], config.source_files):
         warn(
-            f"{what} changed since the run last started. What has been learned so far is from "
-            "before that; a new --run_dir starts afresh."
+            f"The code has changed since the run last started, in {' and '.join(edited)}. What has "
+            "been learned so far is from before that; a new --run_dir starts afresh."
         )
 
 
-def _changes(config: Config, done: int, console: Console) -> None:
+def _changes(config: Config, console: Console) -> None:
     assert config.stored is not None
-    before = config.stored["total_steps"]
     _changed_code(config)
     for name, version in config.as_json["versions"].items():
         if config.stored["versions"].get(name, version) != version:
@@ -217,22 +209,5 @@ def _changes(config: Config, done: int, console: Console) -> None:
                 f"{name} was {config.stored['versions'][name]} and is now {version}, so results "
                 "may differ by rounding."
             )
-    if config.options.total_steps > before:
-        effect = "The learning-rate schedule stays as it was."
-        others = config.agent.lr_schedule == "cosine" or schedules.scheduled(
-            config.member_settings.hyper
-        )
-        if others and config.agent.schedule_steps is None:
-            effect = "Schedules stretch to the new end."
-        if config.agent.lr_schedule == "linear" and config.agent.schedule_steps is None:
-            old, new = (
-                max(1 - done * config.batch_size / total, 0)
-                for total in (before, config.options.total_steps)
-            )
-            effect = (
-                "The schedule stretches to the new end, so the learning rate steps from "
-                f"{old:.0%} to {new:.0%} of its first value."
-            )
-        console.say(
-            f"--total_steps rises from {before:,} to {config.options.total_steps:,}. {effect}"
-        )
+    if note := extension.note(config):
+        console.say(note)

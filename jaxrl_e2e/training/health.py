@@ -4,11 +4,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxrl_e2e import spaces
 from jaxrl_e2e.backend import cluster
 from jaxrl_e2e.config.config import Config
 from jaxrl_e2e.errors import RunError
-from jaxrl_e2e.program.metrics import NO_LEGAL_ACTION, OUT_OF_RANGE
+from jaxrl_e2e.program import faults
 from jaxrl_e2e.program.state import CAUSES, State
 from jaxrl_e2e.streams import warn
 
@@ -39,7 +38,7 @@ class HealthCheck:
 
     def __init__(self, config: Config, metrics: list[str], status: MemberStatus):
         self._config, self._metrics = config, metrics
-        self._diverged, self._was_out_of_range = status.cause > 0, False
+        self._diverged = status.cause > 0
 
     def find_fault(self, status: MemberStatus) -> RunError | None:
         """The error with which the run must end, if any."""
@@ -54,12 +53,9 @@ class HealthCheck:
         if self._diverged.all():
             causes = " or ".join(sorted({_EXPLANATIONS[CAUSES[cause]] for cause in status.cause}))
             return RunError(f"Every member has diverged: {causes}.")
-        happened = {name: status.sums[:, i, 0].any() for i, name in enumerate(self._metrics)}
-        if happened.get(OUT_OF_RANGE) and not self._was_out_of_range and is_leader:
-            warn(spaces.out_of_range_warning(config.env.observation_space))
-            self._was_out_of_range = True
-        if happened[NO_LEGAL_ACTION]:
-            return RunError(f"The env {config.flags['env']} failed. {spaces.EMPTY_MASK_MESSAGE}")
+        for name, sums in zip(self._metrics, status.sums.swapaxes(0, 1), strict=True):
+            if name in faults.FAULTS and sums[:, 0].any():
+                return faults.error(name, config.env, config.flags["env"])
         return None
 
     def forget_divergence(self, status: MemberStatus) -> None:

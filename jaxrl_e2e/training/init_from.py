@@ -1,17 +1,15 @@
 """`--init_from`: starting from the weights of other runs, or from their average."""
 
 import functools
-import io
-import zipfile
 from collections.abc import Sequence
-from pathlib import Path
 from typing import cast
 
 import jax
 
-from jaxrl_e2e import locations, usercode
+from jaxrl_e2e import settings
 from jaxrl_e2e.agents import checks, optimizers
 from jaxrl_e2e.agents.base import Agent
+from jaxrl_e2e.config import inheritance
 from jaxrl_e2e.config.config import Config
 from jaxrl_e2e.errors import UsageError
 from jaxrl_e2e.program import normalizers
@@ -19,11 +17,11 @@ from jaxrl_e2e.program.members import map_members
 from jaxrl_e2e.program.state import Member, State
 from jaxrl_e2e.program.update import Update
 from jaxrl_e2e.settings import Json
-from jaxrl_e2e.storage import directory, teams, weights
+from jaxrl_e2e.storage import teams, weights
 from jaxrl_e2e.storage.array_names import MOMENTS, PARAMS, filled, named, storable
-from jaxrl_e2e.storage.bucket.objects import Objects
 from jaxrl_e2e.storage.weights import Weights
 from jaxrl_e2e.streams import warn
+from jaxrl_e2e.training import weight_sources
 from jaxrl_e2e.types import Tree
 
 
@@ -43,29 +41,43 @@ def load(config: Config, update: Update) -> Weights:
     return starts
 
 
-def _mean_of(sources: Sequence[str], config: Config, params: Tree) -> Weights:
+def _mean_of(names: Sequence[str], config: Config, params: Tree) -> Weights:
     """The sources must all fit `params`: one member's shapes."""
-    loaded, trained_with = zip(
-        *(config.given_weights.get(x) or _read(x, config.flags["team"]) for x in sources),
-        strict=True,
-    )
-    for source, arrays in zip(sources, loaded, strict=True):
-        check(source, arrays, config, params)
-    for source, theirs in zip(sources, trained_with, strict=True):
-        for name, ours in weights.input_settings(config.as_json).items():
-            if (before := theirs.get("settings", {}).get(name, ours)) != ours:
-                warn(
-                    f"--init_from={source} was trained with {name} {before}, but this run "
-                    f"has {ours}, so the weights will not compute what they did."
-                )
-    return weights.mean_of(loaded)
+    sources = [
+        (config.given_weights.get(name) or weight_sources.read(name)).of_team(
+            name, config.flags["team"]
+        )
+        for name in names
+    ]
+    for name, source in zip(names, sources, strict=True):
+        check(name, source.arrays, config, params)
+        _warn_of_changes(name, source.notes, config)
+    return weights.mean_of([source.arrays for source in sources])
+
+
+def _warn_of_changes(source: str, notes: Json, config: Config) -> None:
+    """Those that the user has asked for, with a flag or with an env of other bounds."""
+    names = set(inheritance.names(type(config.agent))) - {"network", "teams"}
+    pairs = {
+        f"--{name}": (x, config.flags[name]) for name, x in notes["flags"].items() if name in names
+    }
+    if divisors := notes.get("divisors"):
+        pairs["observations divided by"] = divisors, weights.input_divisors(config.as_json)
+    for what, (before, now) in pairs.items():
+        if before != now:
+            warn(
+                f"--init_from={source} was trained with {what} {settings.text_of(before)}, but "
+                f"this run has {settings.text_of(now)}, so the weights will not compute what they "
+                "did."
+            )
 
 
 def descent(config: Config) -> Json:
     """For config.json: that of a job from `breed`, if the run is one."""
     if config.stored:
         return {name: config.stored[name] for name in config.stored.keys() & {"descent"}}
-    jobs = [_read(x, None)[1] for x in config.options.init_from if _is_npz(x)]
+    files = filter(weight_sources.is_npz, config.options.init_from)
+    jobs = [weight_sources.read(name).notes for name in files]
     return {"descent": jobs[0]["job"]} if len(jobs) == 1 and "job" in jobs[0] else {}
 
 
@@ -104,38 +116,9 @@ def apply(state: State, update: Update, starts: Weights) -> State:
     return state._replace(members=restart(state.members, starts))
 
 
-def _is_npz(source: str) -> bool:
-    return source.lower().endswith(".npz") and not Path(source).is_dir()
-
-
-def _read(source: str, team: str | None) -> tuple[Weights, Json]:
-    """One member's weights, of this team if the source has teams, and their notes."""
-    if source.startswith(usercode.IN_MEMORY):
-        raise UsageError("The run was to start from a Policy. Give that again, as init_from=.")
-    if _is_npz(source):
-        try:
-            is_remote = locations.is_in_bucket(source)
-            return weights.read_npz(io.BytesIO(Objects(source).read("")) if is_remote else source)
-        except (OSError, ValueError, TypeError, KeyError, EOFError, zipfile.BadZipFile) as error:
-            raise UsageError(f"--init_from={source} cannot be read: {error}.") from error
-    folder, member = weights.split_member(source)
-    config = directory.read_config(run_dir := directory.absolute(folder))
-    names = teams.names_of(config)
-    if names and team not in names:
-        raise UsageError(
-            f"--init_from={source} has the teams {', '.join(names)}. Choose one with "
-            "`jaxrl-e2e export --team=NAME --out=FILE.npz`, and give that file."
-        )
-    team = team if names else None
-    arrays = teams.arrays_of(weights.of_run(run_dir, "last", teams=names), team)
-    notes = {"settings": weights.input_settings(teams.config_of(config, team))}
-    return weights.of_member(arrays, member), notes
-
-
 def check(source: str, arrays: Weights, config: Config, params: Tree) -> None:
     """Refuse weights that do not fit `params`, or the run's normalisers."""
     moments = normalizers.shapes(config.agent, config.env.observation_space)
-    normalizes = bool(moments.keys() - {"reward"})
     if bad := weights.not_finite(arrays):
         raise UsageError(
             f"--init_from={source} cannot be used: {bad} holds values that are not finite "
@@ -150,6 +133,11 @@ def check(source: str, arrays: Weights, config: Config, params: Tree) -> None:
             f"{theirs.get(name, 'absent')} there and {ours.get(name, 'absent')} here. Use "
             "the same agent, --network and --hidden_sizes, on an env with the same spaces."
         )
-    if any(name.startswith(f"{MOMENTS}.observation") for name in arrays) != normalizes:
-        flag = "--nonormalize_obs" if normalizes else "--normalize_obs"
-        raise UsageError(f"--init_from={source} was trained with {flag}. Use that here too.")
+    standardised = [
+        {name for name in names if name.startswith(f"{MOMENTS}.observation")}
+        for names in (arrays, named(moments, MOMENTS))
+    ]
+    if standardised[0] != standardised[1]:
+        flag = "normalize_booleans" if all(standardised) else "normalize_obs"
+        flag = flag if len(standardised[0]) > len(standardised[1]) else f"no{flag}"
+        raise UsageError(f"--init_from={source} was trained with --{flag}. Use that here too.")

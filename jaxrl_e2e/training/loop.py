@@ -142,7 +142,7 @@ class Loop:
     def _run_chunk(self, start: int, stop: int, stopper: Stopper) -> None:
         """If a host env cuts the chunk short, it does not count."""
         progress = self._progress
-        chunk = Chunk.of(start, stop, self._config.schedule_updates, progress.logged == start)
+        chunk = Chunk.of(start, stop, self._config.timeline, progress.logged == start)
         self._state = self._host.run(
             lambda: self._program.run_chunk(self._state, chunk), lambda: stopper.reason
         )

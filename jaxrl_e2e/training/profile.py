@@ -56,7 +56,7 @@ def measure(
         nonlocal state, done
         start, length = time.perf_counter(), 1 if config.env.is_hosted else updates
         for first in range(done, done + updates, length):
-            chunk = Chunk.of(first, first + length, config.schedule_updates)
+            chunk = Chunk.of(first, first + length, config.timeline)
             state = jax.block_until_ready(host.run_checked(run_chunk, state, chunk))
         done += updates
         return (time.perf_counter() - start) / updates
@@ -104,7 +104,7 @@ def _rollouts_only(program: ShardedProgram) -> RunChunk:
 
     def run_chunk(state: State, chunk: Chunk) -> State:
         def collect(update: Array, state: State) -> State:
-            clock = program.update.clock(update, chunk.schedule_updates)
+            clock = program.update.clock(update, chunk.timeline)
             return state._replace(
                 actors=program.update.collect(state, clock).carry.store_in(state.actors)
             )

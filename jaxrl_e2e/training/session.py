@@ -1,20 +1,23 @@
 """One invocation of training: its devices, its folder, and all that it must release at the end."""
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from jaxrl_e2e import settings, streams, usercode
+from jaxrl_e2e import settings, streams
 from jaxrl_e2e.backend import cluster, devices
+from jaxrl_e2e.config import sources
 from jaxrl_e2e.config.config import Config
 from jaxrl_e2e.config.options import OPERATIONAL, Options
-from jaxrl_e2e.config.resolve import Request
+from jaxrl_e2e.config.resolve import Given, Request
 from jaxrl_e2e.errors import UsageError
 from jaxrl_e2e.settings import Json
 from jaxrl_e2e.signals import Stopper
 from jaxrl_e2e.storage import directory, file_names
 from jaxrl_e2e.storage.bucket import paths as buckets
 from jaxrl_e2e.storage.directory import RunDir
+from jaxrl_e2e.training import weight_sources
 from jaxrl_e2e.training.console import Console
 
 # Processes may differ only in these.
@@ -32,10 +35,12 @@ class Session:
         console: Silent in all processes but the first.
         folder: `--run_dir`, if it is given.
         stored: The config.json of the run in that folder, or None.
+        request: What the user gave. The user's own run is trusted without being asked.
     """
 
-    def __init__(self, options: Options, command: str, cleanup: contextlib.ExitStack):
-        self.cleanup, self._command = cleanup, command
+    def __init__(self, request: Request, command: str, cleanup: contextlib.ExitStack):
+        self.cleanup, self._command, self.request = cleanup, command, request
+        options = settings.make(Options, request.values)
         self.folder = directory.locate(options.run_dir) if options.run_dir else None
         cleanup.enter_context(streams.safe())
         self.stopper = cleanup.enter_context(Stopper(options.max_minutes))
@@ -46,6 +51,16 @@ class Session:
         self.stored = cluster.by_leader(lambda: self._read_stored(claims=not options.dry_run))
         if self.folder and not self.stored:
             _refuse_run_on_other_host(self.folder)
+        elif self.folder and self.stored:
+            trusts = functools.partial(
+                directory.trusts, self.folder, self.stored, options.trust_code
+            )
+            values = {**request.values, "trust_code": cluster.by_leader(trusts)}
+            self.request = request._replace(values=values)
+
+    def read_request(self) -> Given:
+        """The request, checked, and with what it inherits from other runs."""
+        return weight_sources.read_request(self.request, self.stored)
 
     def agree_on(self, resolve: Callable[[], Config]) -> Config:
         """The config, once every process has resolved the same one."""
@@ -53,9 +68,10 @@ class Session:
         flags = {f"--{name}": x for name, x in config.flags.items() if name not in _PER_PROCESS}
         # An object's hash may cover what rightly differs between hosts, such as a port.
         files = {
-            n: x
-            for n, x in config.sources.items()
-            if usercode.is_reference(config.flags.get(n, ""))
+            name: x
+            for hashes in config.source_files.values()
+            for name, x in hashes.items()
+            if sources.OBJECT not in hashes
         }
         cluster.require_same(
             flags | {"the population": config.evolution} | config.as_json["versions"] | files
@@ -102,4 +118,4 @@ def _refuse_run_on_other_host(folder: Path) -> None:
 def start(request: Request, command: str = "train") -> Iterator[Session]:
     """Set up the process for a run of `train` or `evolve`, and afterwards put it back."""
     with contextlib.ExitStack() as cleanup:
-        yield Session(settings.make(Options, request.values), command, cleanup)
+        yield Session(request, command, cleanup)

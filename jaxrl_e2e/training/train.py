@@ -10,10 +10,11 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
-from jaxrl_e2e import schedules, usercode
+from jaxrl_e2e import references, schedules, settings, usercode
 from jaxrl_e2e.backend import cluster, mesh, transfer
-from jaxrl_e2e.config import resolve
+from jaxrl_e2e.config import resolve, trust
 from jaxrl_e2e.config.config import Config
+from jaxrl_e2e.config.options import Options
 from jaxrl_e2e.errors import UsageError
 from jaxrl_e2e.program.sharded import ShardedProgram, abstract
 from jaxrl_e2e.program.state import State
@@ -33,7 +34,7 @@ from jaxrl_e2e.storage.checkpoints import Checkpoint
 from jaxrl_e2e.storage.directory import RunDir
 from jaxrl_e2e.storage.metric_log import Row
 from jaxrl_e2e.streams import warn
-from jaxrl_e2e.training import announce, build, dry_run, init_from, session, summary
+from jaxrl_e2e.training import announce, build, dry_run, extension, init_from, session, summary
 from jaxrl_e2e.training.evaluation_hook import BestWeights, Evaluator
 from jaxrl_e2e.training.hooks import Callback, MakeHook, Start
 from jaxrl_e2e.training.loop import Loop
@@ -62,9 +63,9 @@ def train(
 ) -> Outcome:
     """Start the run that is asked for, or resume it."""
     with session.start(request) as current:
-        stored = current.stored
+        references.refuse_secrets(settings.read_all(Options, request.values), current.stored)
         config = current.agree_on(
-            lambda: resolve.resolve(resolve.read(request, stored), stored, fills_accelerator=True)
+            lambda: resolve.resolve(current.read_request(), current.stored, fills_accelerator=True)
         )
         return run(current, config, [lambda _: Callback(callback)] if callback else [])
 
@@ -90,6 +91,7 @@ def run(
             announce.already_finished(config, folder, result, console)
             return Outcome(folder, result)
 
+    config = extension.extended(config, done)
     program = build_program(config, current.devices)
     shapes = program.update.shapes
     weights = None
@@ -129,7 +131,8 @@ def run(
 
 
 def _restored(config: Config, fresh: State, checkpoint: Checkpoint, metrics: list[str]) -> State:
-    state, host = snapshot.restore(fresh, checkpoint, metrics), config.env.host
+    state = snapshot.restore(fresh, checkpoint, metrics, keeps_actors=config.env.is_hosted)
+    host = config.env.host
     if not config.env.is_hosted:
         return state
     fits = jax.tree.leaves(state.actors)[0] is not jax.tree.leaves(fresh.actors)[0]
@@ -204,7 +207,8 @@ def _write_config(
     }
     with run_dir.writing():
         files.write_json(
-            folder / file_names.CONFIG, config.as_json | used | init_from.descent(config)
+            folder / file_names.CONFIG,
+            trust.signed(config.as_json | used | init_from.descent(config)),
         )
         for name, policy in policies.items():
             with files.replacing(folder / name) as partial:

@@ -61,7 +61,7 @@ def test_finds_the_known_values_and_policy(agent, continuous, flags):
     policy, scenes = run.policy(), np.arange(5)
     values = [1, 1, 0.75, 1, 4]
     if "critics" in policy.params and "num_atoms" in flags:  # Its last atom is below 4.
-        values[4] = 5 / policy._acting.model.scalers["reward"].scale
+        values[4] = 5 / policy._acting.model.reward_scaler.scale
     np.testing.assert_allclose(policy.value(scenes), values, atol=0.15)
     np.testing.assert_allclose(
         policy.act(scenes[:2]).ravel(), [1, 3] if continuous else [5, 6], atol=0.2

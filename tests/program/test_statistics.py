@@ -6,7 +6,7 @@ from support import TINY, Compiled, probe
 
 from jaxrl_e2e.program.compensated import CompensatedSum
 from jaxrl_e2e.program.metrics import EpisodeStats, Outcomes, episode_metrics
-from jaxrl_e2e.program.normalizers import Moments
+from jaxrl_e2e.program.moments import Moments
 from jaxrl_e2e.storage import scores
 
 

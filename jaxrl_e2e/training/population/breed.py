@@ -3,12 +3,22 @@
 import contextlib
 import dataclasses
 import functools
+import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
 
-from jaxrl_e2e import locations, ranges, redaction, schedules, settings, usercode
+from jaxrl_e2e import (
+    locations,
+    ranges,
+    redaction,
+    references,
+    revisions,
+    schedules,
+    settings,
+    usercode,
+)
 from jaxrl_e2e.backend import devices
 from jaxrl_e2e.config import flagfiles, resolve
 from jaxrl_e2e.config.options import CODE_FLAGS, Options
@@ -27,6 +37,7 @@ from jaxrl_e2e.training.population.uploads import Upload, usable
 
 _flag = functools.partial(setting, group="Breeding")
 _MERGE = settings.describe(evolve.Evolution)["merge"]
+_DERIVED = ("batch_size", "epsilon_start")  # From other flags, and from `--init_from`.
 _NOT_COMMON = ("run_dir", "seed", "init_from", "num_seeds")
 
 
@@ -84,6 +95,8 @@ def breed(
             seed = (first_seed + 2**16 * (generation + 1) + job) % 2**31
             values = common | {name: floats[name][job] for name in varied} | {"seed": seed}
             _write_job(out / str(job), job_parents, values, generation + 1)
+        for stale in [path for path in _job_files(out) if int(path.stem) >= count]:
+            stale.unlink()
         _write_lineage(out / file_names.LINEAGE, every, parents, generation, varied)
     rows = [
         [x.name, number(x.score), ", ".join(map(str, _jobs_of(x, parents)[:16])) or "none"]
@@ -102,7 +115,29 @@ def _check_out(names: Sequence[str], flags: Breeding) -> Path:
         raise UsageError(f"--out={flags.out} is a file or a run. Name a folder of its own.")
     if inside := [name for name in names if Path(name).resolve().parent == out]:
         raise UsageError(f"The jobs could replace {inside[0]}. Name another folder as --out.")
+    lineage = out / file_names.LINEAGE
+    others = [path for path in _job_files(out) if not _is_job(path)]
+    rows = files.parse_lines(lineage, "generation", "file", "jobs")
+    if others := others + [lineage] * any(row is None for _, row in rows):
+        raise UsageError(
+            f"{others[0]} was not written by breed, and the jobs could replace it. Name another "
+            "folder as --out."
+        )
     return out
+
+
+def _job_files(out: Path) -> list[Path]:
+    """The files that are named as a job's are."""
+    return sorted(path for path in out.glob("*") if re.fullmatch(r"\d+\.(npz|flags)", path.name))
+
+
+def _is_job(path: Path) -> bool:
+    """Whether it is either file of a job. Its weights are written first."""
+    try:
+        is_named = path.suffix == ".npz" or flagfiles.BESIDE.encode() in path.read_bytes()
+        return is_named and "job" in weights.read_npz(str(path.with_suffix(".npz")))[1]
+    except Exception:  # Decompression and NumPy's parser raise many kinds.
+        return False
 
 
 def _require_some(every: Sequence[Upload]) -> list[Upload]:
@@ -132,7 +167,7 @@ def _common_flags(some: Sequence[Upload], given: resolve.Given) -> Json:
     ours = {
         name: x for name, x in given.values.items() if name not in _NOT_COMMON and x is not None
     }
-    theirs = uploads.common_flags(some, {*ours, "batch_size"})  # That follows from the others.
+    theirs = uploads.common_flags(some, {*ours, *_DERIVED})
     if "num_minibatches" in theirs:
         theirs.pop("minibatch_size", None)
     flags = resolve.without_alternatives(theirs, ours) | settings.to_json(ours)
@@ -142,8 +177,14 @@ def _common_flags(some: Sequence[Upload], given: resolve.Given) -> Json:
                 f"The files name the code {flags[name]}, and nothing that a file names is run or "
                 f"passed on. Give your own copy as --{name}."
             )
+        if variable := re.search(redaction.REFERENCE, settings.text_of(flags[name])):
+            raise UsageError(
+                f"The files refer to {variable[0]} in --{name}, and no file may have a machine's "
+                "environment read. Give that flag here."
+            )
         if redaction.HIDDEN in settings.text_of(flags[name]):
             raise UsageError(f"The files leave a secret out of --{name}. Give that flag here.")
+    references.refuse_secrets(flags)
     resolve.read(resolve.Request(flags))
     return flags
 
@@ -220,7 +261,7 @@ def _within(allowed: ranges.Range, value: object) -> float:
 
 def _write_job(stem: Path, parents: Sequence[Upload], flags: Json, generation: int) -> None:
     job = {"generation": generation, "parents": [parent.id for parent in parents]}
-    notes = {"settings": parents[0].notes["settings"], "job": job}
+    notes = {"revision": revisions.CURRENT, "flags": parents[0].notes["flags"], "job": job}
     with files.replacing(stem.with_suffix(".npz")) as partial:
         weights.write_npz(partial, weights.mean_of([x.arrays for x in parents]), notes)
     sizes = {n: "x".join(map(str, x)) for n, x in flags.items() if n.endswith("_sizes") and x}

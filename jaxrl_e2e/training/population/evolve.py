@@ -6,7 +6,7 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from jaxrl_e2e import ranges, schedules, settings
+from jaxrl_e2e import ranges, references, schedules, settings
 from jaxrl_e2e.agents import registry as agents
 from jaxrl_e2e.agents.base import Agent
 from jaxrl_e2e.config import resolve, resume
@@ -48,7 +48,10 @@ def evolve(
     """
     values = settings.read_all(Evolution, flags)
     with session.start(request, "evolve") as current:
-        config = current.agree_on(lambda: _resolve(request, values, range_texts, current.stored))
+        references.refuse_secrets(settings.read_all(Options, request.values), current.stored)
+        config = current.agree_on(
+            lambda: _resolve(current.read_request(), values, range_texts, current.stored)
+        )
         return train.run(current, config, [Generations])
 
 
@@ -72,10 +75,9 @@ def parse_ranges(agent: type[Agent], texts: Mapping[str, str], command: type) ->
 
 
 def _resolve(
-    request: resolve.Request, values: Values, texts: Mapping[str, str], stored: Json | None
+    given: resolve.Given, values: Values, texts: Mapping[str, str], stored: Json | None
 ) -> Config:
     """In the config's flags, one with a range holds the middle of it."""
-    given = resolve.read(request, stored)
     if "num_seeds" in given.values:
         raise UsageError("Every member has a seed of its own. Use --population, not --num_seeds.")
     fields = settings.describe(given.agent_class)

@@ -9,6 +9,8 @@ import zipfile
 from collections.abc import Collection, Sequence
 
 from jaxrl_e2e import settings
+from jaxrl_e2e.agents.base import Agent
+from jaxrl_e2e.config import inheritance
 from jaxrl_e2e.config.options import CODE_FLAGS, Options
 from jaxrl_e2e.errors import UsageError
 from jaxrl_e2e.settings import Json
@@ -44,8 +46,11 @@ class Upload:
     def network(self) -> str:
         """What must be equal for weights to stand in for each other."""
         shapes = {name: [x.shape, x.dtype.name] for name, x in self.arrays.items()}
-        code = [short_name(self.notes["flags"].get(name)) for name in ("env", "agent", "network")]
-        return json.dumps([shapes, self.notes["settings"], code], sort_keys=True)
+        flags = self.notes["flags"]
+        code = [short_name(flags.get(name)) for name in ("env", "agent", "network")]
+        deciding = {name: flags.get(name) for name in inheritance.names(Agent) if name != "network"}
+        notes = [self.notes.get(name) for name in ("divisors", "source_files")]
+        return json.dumps([shapes, deciding, notes, code], sort_keys=True)
 
 
 def short_name(name: object) -> str:
@@ -77,7 +82,7 @@ def read(name: str, most_bytes: int) -> Upload:
 
 
 def _is_well_formed(notes: Json) -> bool:
-    kinds = dict(settings=dict, flags=dict, descent=dict, measure=str, score=int | float | None)
+    kinds = dict(flags=dict, descent=dict, measure=str, score=int | float | None)
     if not all(isinstance(notes.get(name, ()), kind) for name, kind in kinds.items()):
         return False
     generation, parents = (notes["descent"].get(name) for name in ("generation", "parents"))
@@ -116,7 +121,9 @@ def refuse_misfits(uploads: Sequence[Upload], given: Json, agent: type) -> None:
     network = commonest([upload.network for upload in usable(uploads)])
     for upload in usable(uploads):
         if upload.network != network:
-            upload.refused = "it is of another network or env than most of the files"
+            upload.refused = (
+                "it is of another network, env or version of the code than most of the files"
+            )
 
 
 def commonest(values: Sequence[object]) -> object:

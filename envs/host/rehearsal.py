@@ -1,0 +1,123 @@
+"""Steps of one sample of a Python env, so that its mistakes show before anything is compiled."""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from jaxrl_e2e import masks, padding, spaces
+from jaxrl_e2e.envs.host import vector
+from jaxrl_e2e.envs.host.buffers import Buffers, Column, Layout
+from jaxrl_e2e.envs.host.multiagent import MultiAgent
+from jaxrl_e2e.envs.host.simulators import Info, PythonEnv, SingleAgent, Writer
+from jaxrl_e2e.errors import UsageError
+
+# For a vector env that does not say when it resets: the most steps, and the ends that are enough.
+_MOST_STEPS, _ENOUGH_ENDS = 2048, 16
+
+
+def rehearse(
+    env: PythonEnv,
+    layout: Layout,
+    first: tuple[spaces.Nest, Info],
+    timed: Callable[[Callable[[], None]], None],
+) -> None:
+    """Check the result of the env's reset, and a step.
+
+    Args:
+        env: Just reset.
+        layout: Of its buffers.
+        first: What the reset returned.
+        timed: Makes a step under the timeout.
+    """
+    simulator: SingleAgent | MultiAgent | vector.VectorEnv
+    if layout.vector_size is None:
+        buffers = Buffers(layout, 1)
+        simulator = (MultiAgent if layout.agents else SingleAgent)(env, Writer(layout, buffers), 0)
+    else:
+        buffers = Buffers(layout, int(env.num_envs))
+        simulator = vector.VectorEnv(env, layout, buffers, slice(0, int(env.num_envs)))
+    simulator.show(*first)
+    is_present = buffers.scalars[:, Column.TERMINATED] == 0
+    present = spaces.map_leaves(
+        lambda _, __, x: x[is_present], layout.observation_space, buffers.observation
+    )
+    spaces.check_in_range(layout.observation_space, present)
+    random = np.random.default_rng(0)
+
+    def step() -> None:
+        _choose_actions(layout, buffers, random)
+        timed(simulator.step)
+
+    if not layout.declares_autoreset:
+        _check_autoreset(layout, buffers, step)
+    elif not layout.has_waits:  # Unity's steps have been read already, to count its agents.
+        step()
+
+
+def _choose_actions(layout: Layout, buffers: Buffers, random: np.random.Generator) -> None:
+    """A random legal one for every slot."""
+    for slot, into in enumerate(buffers.action.reshape(len(buffers.action), -1)):
+        space, mask = layout.action_space, None if buffers.mask is None else buffers.mask[slot]
+        if layout.padding:
+            space, kind = layout.padding.spaces_of_agent(slot).action, layout.padding.kinds[slot]
+            legal = buffers.observation[kind].get(padding.LEGAL)
+            mask = None if legal is None else legal[slot]
+        choices, values = spaces.choices_of(space), []
+        if choices is not None:
+            weights = random.random(choices.size) + (
+                0 if mask is None else masks.for_head(space, mask)
+            )
+            each = np.split(weights, np.cumsum(choices.n)[:-1])
+            values += list(choices.start.ravel() + [x.argmax() for x in each])
+        box = space.box if isinstance(space, spaces.Composite) else space
+        if isinstance(box, spaces.Box):
+            low, high = np.where(box.bounded, box.low, -1), np.where(box.bounded, box.high, 1)
+            values += list(np.ravel(np.clip(random.uniform(low, high), box.low, box.high)))
+        into[: len(values)] = values
+
+
+def _check_autoreset(layout: Layout, buffers: Buffers, step: Callable[[], None]) -> None:
+    """Refuse a vector env unless it is seen to spend a step on each reset.
+
+    That step pays nothing, which `step` checks, and ends no episode. It is seen in any of three
+    ways: it leads toward the first observations, later episodes take one step more than the first,
+    or a true first step does pay.
+    """
+
+    def observations() -> np.ndarray:
+        parts = spaces.by_path(layout.observation_space, buffers.observation).values()
+        return np.hstack([x.reshape(len(x), -1) for x in parts], dtype=np.float64)
+
+    def distance(rows: np.ndarray) -> np.ndarray:
+        return np.array([abs(starts - row).sum(1).min() for row in rows])
+
+    starts = final = observations()
+    was_done: spaces.AnyArray = np.zeros(len(starts), bool)
+    end_steps: list[list[int]] = [[] for _ in starts]
+    is_nearer: list[bool] = []  # To a first observation, than in the step that ended the episode.
+    ends_again = first_step_pays = False
+    for number in range(1, _MOST_STEPS + 1):
+        step()
+        is_done = buffers.scalars[:, [Column.TERMINATED, Column.TRUNCATED]].any(1)
+        now = observations()
+        first_step_pays |= number == 1 and bool(buffers.scalars[:, Column.REWARD].all())
+        ends_again |= bool((was_done & is_done).any())
+        is_nearer += list(distance(now[was_done]) < distance(final[was_done]))
+        for row in np.flatnonzero(is_done):
+            end_steps[row].append(number)
+        final, was_done = now, is_done
+        if len(is_nearer) >= _ENOUGH_ENDS + len(starts):
+            break
+    later_lengths = {length for steps in end_steps for length in np.diff(steps)}
+    signs = [
+        len(is_nearer) >= 4 and np.mean(is_nearer) > 0.8,
+        len(later_lengths) == 1 and later_lengths == {steps[0] + 1 for steps in end_steps if steps},
+        is_nearer and first_step_pays,
+    ]
+    if ends_again or not any(signs):
+        raise UsageError(
+            "It does not declare when it resets, and it was not seen to do so in a step of its "
+            "own. If it does, give it metadata = {'autoreset_mode': "
+            "gymnasium.vector.AutoresetMode.NEXT_STEP}. If it resets in the step that ends an "
+            "episode, make it wait for the next, or give a single env."
+        )

@@ -1,0 +1,77 @@
+"""What earlier releases wrote, in today's form. The files themselves stay as they are."""
+
+import contextlib
+import os
+import re
+from pathlib import Path
+
+from jaxrl_e2e import imports, redaction, usercode
+from jaxrl_e2e.config.sources import OBJECT
+from jaxrl_e2e.settings import Json
+from jaxrl_e2e.storage import file_names, files
+
+_BEFORE_REVISION_2 = {"normalize_booleans": True, "pixel_epsilon": None}
+_ADDED_ARRAYS = [
+    r"pending\.record\.1",  # Revision 0 kept no values for a small network, and does not read them.
+    r"learner\.(.*\.)?moments\.(step\..*|reward\.largest)",
+    r"actors\..*\.info\.fault%2F\w+",
+]
+
+
+def config(stored: Json) -> Json:
+    """A run's config.json. What its weights depend on, but had no name, becomes a setting."""
+    revision = stored.get("revision", 0)
+    if revision >= 2:
+        return stored
+    hashes = stored["sources"].items()
+    source_files = {flag: {_file_name(str(stored.get(flag))): x} for flag, x in hashes}
+    added = {"scale_float_images": revision >= 1, "source_files": source_files}
+    return _BEFORE_REVISION_2 | added | stored
+
+
+def _file_name(reference: str) -> str:
+    """Of the one file that `sources` has a hash of."""
+    source = reference.rpartition(":")[0]
+    if not usercode.is_reference(reference):
+        return OBJECT
+    is_path = source.endswith(".py")
+    return (
+        imports.Module.of_file(Path(source)) if is_path else imports.Module(source, Path())
+    ).file_name
+
+
+def notes(stored: Json) -> Json:
+    """Those of an .npz file. The first release wrote none, and `breed` wrote no flags."""
+    flags, settings = stored.get("flags", {}), stored.get("settings", {})
+    if "revision" in stored or not isinstance(flags, dict) or not isinstance(settings, dict):
+        return stored
+    known = {name[2:]: x for name, x in settings.items() if name.startswith("--")}
+    defaults = _BEFORE_REVISION_2 | {"obs_clip": 10.0, "obs_epsilon": 1e-8}
+    flags = defaults | known | redaction.redact(flags)
+    return stored | {"flags": flags, "divisors": settings.get("observations divided by", [])}
+
+
+def was_written_here(folder: Path, stored: Json) -> bool:
+    """For a run from before signatures: whether this user saved it in this very place.
+
+    A copy gives itself away by its path, its owner, or the time at which its files appeared.
+    """
+    if stored.get("command") == "search":
+        folder = folder / "trials" / "0"
+        stored = files.read_json(folder / file_names.CONFIG)
+    with contextlib.suppress(OSError, AttributeError, LookupError, TypeError, ValueError):
+        newest = files.read_json(folder / file_names.NEWEST)
+        record = folder / file_names.CHECKPOINTS / f"{newest:d}" / "_CHECKPOINT_METADATA"
+        saved_at = files.read_json(record)["commit_timestamp_nsecs"] / 1e9
+        return (
+            stored.get("revision", 0) < 2
+            and stored["run_dir"] == str(folder)
+            and (folder / file_names.CONFIG).stat().st_uid == os.getuid()
+            and abs(record.stat().st_ctime - saved_at) < 10
+        )
+    return False
+
+
+def may_be_absent(array_name: str) -> bool:
+    """Whether a checkpoint may lack this array, which then starts afresh."""
+    return any(re.fullmatch(pattern, array_name) for pattern in _ADDED_ARRAYS)
