@@ -3,7 +3,7 @@
 import contextlib
 import io
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -11,9 +11,9 @@ import numpy as np
 from jaxrl_e2e import usercode
 from jaxrl_e2e.envs import robots
 from jaxrl_e2e.envs.options import EnvOptions
-from jaxrl_e2e.errors import refuse_unknown, require
+from jaxrl_e2e.errors import UsageError, refuse_unknown, require
 from jaxrl_e2e.settings import Setting
-from jaxrl_e2e.types import Tree
+from jaxrl_e2e.types import Array, Tree
 
 _EPISODE_LENGTH = 1000  # As in `brax.envs.create`.
 _BRAX_FIELDS = {
@@ -22,6 +22,8 @@ _BRAX_FIELDS = {
     "motor_scale": ("actuator.gear",),
     "gravity_scale": ("gravity",),
 }
+_APPROXIMATE = ("spring", "positional")  # The backends that hold free bodies together with forces.
+_EFFECTIVE_SCALES = 2  # The first revision in which a scale acts on those, or is refused.
 
 
 @contextlib.contextmanager
@@ -60,6 +62,29 @@ class BraxEnv(robots.RobotEnv):
         limit = getattr(env, "episode_length", time_limit)  # That of a wrapper.
         super().__init__(robots.without_training_wrappers(env), limit)
         self._action_repeat = getattr(env, "action_repeat", 1)
+        backend = getattr(env.unwrapped, "backend", None)
+        self._is_approximate = backend in _APPROXIMATE and options.revision >= _EFFECTIVE_SCALES
+        given = options.params if isinstance(options.params, Mapping) else {}
+        if self._is_approximate and "damping_scale" in given:
+            raise UsageError(
+                f"damping_scale would change nothing, since Brax's {backend} backend does not read "
+                "the joints' damping. Leave it out, or use the backend generalized or mjx, as in "
+                """--env_kwargs='{"backend": "generalized"}'."""
+            )
+
+    def _scaled(self, model: robots.PhysicsModel, name: str, factor: Array) -> robots.PhysicsModel:
+        if self._is_approximate and name == "mass_scale":
+            # They raise masses and inertias to powers, often 0. The factor must come after that.
+            inertia = model.link.inertia
+            model = model.tree_replace(
+                {
+                    "link.inertia.mass": inertia.mass ** (1 - model.spring_mass_scale),
+                    "link.inertia.i": inertia.i ** (1 - model.spring_inertia_scale) * np.eye(3),
+                    "spring_mass_scale": 0.0,
+                    "spring_inertia_scale": 0.0,
+                }
+            )
+        return super()._scaled(model, name, factor)
 
     def _model_and_poses(self, states: list[Tree]) -> tuple[Any, list[dict[str, np.ndarray]]]:
         return self._model.mj_model, [{"qpos": x.pipeline_state.q} for x in states]

@@ -21,10 +21,14 @@ _RESETTING_WRAPPERS = ("brax.envs.wrappers.training", "mujoco_playground._src.wr
 
 def without_training_wrappers(env: RawEnv) -> RawEnv:
     """`DeviceEnv` batches, limits and resets envs itself."""
+    return without_wrappers(env, lambda cls: cls.__module__ in _RESETTING_WRAPPERS)
+
+
+def without_wrappers(env: RawEnv, is_unwanted: Callable[[type], bool]) -> RawEnv:
     if "env" not in vars(env):
         return env
-    inner = without_training_wrappers(env.env)
-    return inner if type(env).__module__ in _RESETTING_WRAPPERS else _replaced(env, env=inner)
+    inner = without_wrappers(env.env, is_unwanted)
+    return inner if is_unwanted(type(env)) else _replaced(env, env=inner)
 
 
 def _replaced(env: RawEnv, /, **attributes: object) -> RawEnv:
@@ -64,6 +68,10 @@ class RobotEnv(DeviceEnv):
     def _model(self) -> PhysicsModel:
         return getattr(self.env.unwrapped, self.model_attribute)
 
+    def _scaled(self, model: PhysicsModel, name: str, factor: Array) -> PhysicsModel:
+        fields = self.scaled_fields[name]
+        return model.tree_replace({x: operator.attrgetter(x)(model) * factor for x in fields})
+
     def _simulator(self, randomized: dict[int, Array]) -> RawEnv:
         """The env on this episode's model."""
         factors = {n: x for n, x in self.params.items() if not (isinstance(x, float) and x == 1)}
@@ -72,8 +80,7 @@ class RobotEnv(DeviceEnv):
         leaves, structure = jax.tree.flatten(self._model)
         model = jax.tree.unflatten(structure, [randomized.get(i, x) for i, x in enumerate(leaves)])
         for name, factor in factors.items():
-            fields = self.scaled_fields[name]
-            model = model.tree_replace({x: operator.attrgetter(x)(model) * factor for x in fields})
+            model = self._scaled(model, name, factor)
 
         def with_model(env: RawEnv) -> RawEnv:
             if "env" in vars(env):

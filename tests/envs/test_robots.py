@@ -53,6 +53,61 @@ def test_twice_the_mass_is_half_the_acceleration(name):
     assert light / heavy == pytest.approx(2, rel=0.05)
 
 
+SLIDER_AND_WHEEL = """
+<mujoco>
+  <option timestep="0.01" gravity="0 0 0"/>
+  <custom>
+    <numeric name="spring_mass_scale" data="0.5"/> <numeric name="spring_inertia_scale" data="1"/>
+  </custom>
+  <worldbody>
+    <geom size="1" contype="0" conaffinity="0"/>
+    <body><joint name="x" type="slide"/><inertial pos="0 0 0" mass="4" diaginertia="5 5 5"/></body>
+    <body><joint name="turn"/><inertial pos="0 0 0" mass="4" diaginertia="5 5 5"/></body>
+  </worldbody>
+  <actuator><motor joint="x" gear="100"/><motor joint="turn" gear="100"/></actuator>
+</mujoco>
+"""
+
+
+def slider_and_wheel(backend):
+    """On these backends its mass is 4 ** (1 - 0.5) = 2, and its inertia 5 ** (1 - 1) = 1."""
+    from brax.envs import base
+    from brax.io import mjcf
+
+    class Pushed(base.PipelineEnv):
+        def reset(self, key):
+            physics, zero = self.pipeline_init(jnp.zeros(2), jnp.zeros(2)), jnp.zeros(())
+            return base.State(physics, physics.qd, zero, zero)
+
+        def step(self, state, action):
+            physics = self.pipeline_step(state.pipeline_state, action)
+            return state.replace(pipeline_state=physics, obs=physics.qd)
+
+    return Pushed(mjcf.loads(SLIDER_AND_WHEEL), backend)
+
+
+@pytest.mark.parametrize("backend", ["spring", "positional"])
+def test_masses_that_brax_raises_to_a_power_are_scaled_in_full(backend):
+    env = make_env(slider_and_wheel, {"backend": backend}, params={"mass_scale": 4.0}).inner
+
+    @jax.jit
+    def speeds(key):
+        return env.step_one(env.reset_one(key)[0], jnp.full(2, 0.1), key)[1].observation
+
+    impulse = 100 * 0.1 * 0.01
+    np.testing.assert_allclose(speeds(KEYS()[0]), [impulse / 8, impulse / 4], rtol=0.01)
+
+
+@pytest.mark.parametrize("backend", ["spring", "positional"])
+def test_damping_is_refused_where_brax_ignores_it(backend):
+    with pytest.raises(rl.UsageError, match=f"damping_scale.*{backend}.*generalized"):
+        make_env(slider_and_wheel, {"backend": backend}, params={"damping_scale": 3.0})
+
+
+def test_a_run_of_revision_1_opens_with_the_damping_that_it_was_given():
+    make_env(slider_and_wheel, {"backend": "spring"}, params={"damping_scale": 3.0}, revision=1)
+
+
 @pytest.mark.long
 def test_a_tasks_randomiser_draws_a_model_for_each_episode(monkeypatch):
     def randomize(model, keys):
