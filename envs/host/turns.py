@@ -1,8 +1,11 @@
 """PettingZoo's turn-based (AEC) envs, as one slot that plays for whoever is to move. No JAX."""
 
+import math
 import re
 from collections.abc import Hashable
 from typing import Any
+
+import numpy as np
 
 from jaxrl_e2e import spaces
 from jaxrl_e2e.envs.host.simulators import Info, PythonEnv
@@ -13,6 +16,16 @@ PLAYER = "jaxrl_e2e.player"  # The key of `TimeStep.player` in the info.
 _PERFECT_INFORMATION = r"(chess|connect_four|go|tictactoe)_v\d+"
 _COOPERATIVE = ("hanabi",)
 _SCORED_BY_MARGIN = ("gin_rummy",)
+_TRIAL_GAMES = 8  # A game is refused if this many in a row are cut off at their first move.
+
+
+def _open_spiel_games(env: PythonEnv) -> list[Any]:
+    """Shimmy's adapter of OpenSpiel, if this env is one or, as Hanabi, holds one."""
+    return [
+        part
+        for part in (env, *getattr(env, "__dict__", {}).values())
+        if any(cls.__name__.startswith("OpenSpielCompatibility") for cls in type(part).__mro__)
+    ]
 
 
 class TurnBased:
@@ -31,6 +44,7 @@ class TurnBased:
         is_known = re.fullmatch(_PERFECT_INFORMATION, self._name) is not None
         inner = getattr(env, "unwrapped", env)
         self.has_hidden_information = getattr(inner, "has_hidden_information", not is_known)
+        self._open_spiel_games, self._is_tried = _open_spiel_games(inner), False
         if self.is_zero_sum and len(self._agents) != 2:
             raise UsageError(
                 f"It has {len(self._agents)} players. Turns need two, with opposite rewards, since "
@@ -54,9 +68,33 @@ class TurnBased:
         return getattr(self.env, name)
 
     def reset(self, seed: int | None = None) -> tuple[spaces.Nest, Info]:
+        if not self._is_tried:
+            self._is_tried = True
+            if all(map(self._is_cut_at_once, [seed] + [None] * (_TRIAL_GAMES - 1))):
+                raise UsageError(
+                    "It truncates every game at the first move, so the second player never moves. "
+                    "Raise its limit on a game's length, which may be counting chance events too."
+                )
+        return self._start(seed)
+
+    def _start(self, seed: int | None) -> tuple[spaces.Nest, Info]:
         self.env.reset(seed=seed)
+        for game in self._open_spiel_games:
+            # Shimmy counts chance events against OpenSpiel's bound on the players' moves, and so
+            # truncates games before their result. They all end within that bound by themselves.
+            game.game_length = -math.inf
         self._first = self.env.agent_selection
         return self._show()
+
+    def _is_cut_at_once(self, seed: int | None) -> bool:
+        """Whether a legal first move truncates a game."""
+        env, mask = self.env, spaces.find_mask(*self._start(seed))
+        space = spaces.convert_action(self.action_space)
+        if not isinstance(space, spaces.Discrete) or space.shape:
+            return False
+        legal = np.ones(1) if mask is None else spaces.flat_mask(space, mask)
+        env.step(int(space.start + np.argmax(legal)))
+        return any(env.truncations.values()) and not any(env.terminations.values())
 
     def step(self, action: Any) -> tuple[spaces.Nest, float, bool, bool, Info]:
         env, mover = self.env, self.env.agent_selection

@@ -1,5 +1,6 @@
 """Pgx, JaxMARL and PettingZoo, against their raw envs."""
 
+import gymnasium
 import jax
 import numpy as np
 import pettingzoo
@@ -48,6 +49,57 @@ def test_a_python_game_must_have_two_players_with_opposite_rewards():
     game.step(np.array(4))
     with pytest.raises(rl.UsageError, match="must sum to zero"):
         game.step(np.array(4))  # An illegal move pays -1 and 0.
+
+
+class DealtGame(pettingzoo.AECEnv):
+    """Two cards are dealt, each player moves, and the second wins. Its limit counts the cards."""
+
+    metadata, possible_agents = {"name": "dealt"}, ["first", "second"]
+
+    def observation_space(self, agent):
+        return gymnasium.spaces.Box(0, 2, (1,))
+
+    def action_space(self, agent):
+        return gymnasium.spaces.Discrete(2)
+
+    def observe(self, agent):
+        return np.float32([self.moves])
+
+    def reset(self, seed=None):
+        self.agents, self.moves, self.game_length = self.possible_agents, -1, 1
+        self.step(None)
+
+    def step(self, action):
+        self.moves, self.game_length = self.moves + 1, self.game_length + 1
+        self.agent_selection, is_over = self.agents[self.moves % 2], self.moves == 2
+        self.rewards, self.infos = {"first": -is_over, "second": +is_over}, {}
+        self.terminations = dict.fromkeys(self.agents, is_over)
+        self.truncations = dict.fromkeys(self.agents, self.game_length > 2)
+
+
+class OpenSpielCompatibilityV0(DealtGame):
+    """The name of Shimmy's class, which has that fault."""
+
+
+def test_a_game_of_shimmys_is_played_to_its_result():
+    steps = random_play(make_env(OpenSpielCompatibilityV0))
+    assert set(steps.reward[steps.done]) == {1}
+    assert not steps.truncated.any()
+
+
+def test_another_game_that_is_always_cut_at_its_first_move_is_refused():
+    with pytest.raises(rl.UsageError, match="truncates every game at the first move"):
+        make_env(DealtGame)
+
+
+def test_hanabi_is_played_until_its_cards_run_out():
+    game = turns.TurnBased(pettingzoo.make("aec", "classic/hanabi-v5"))
+    (seen, _), is_over = game.reset(0), False
+    while not is_over:  # The longest game: a hint whenever one is allowed, and else a discard.
+        legal = np.flatnonzero(seen["action_mask"])
+        seen, _, terminated, truncated, _ = game.step(legal[-1] if legal[-1] >= 10 else legal[0])
+        is_over = terminated or truncated
+    assert game.env.unwrapped.hanabi_env.game_state.is_terminal()
 
 
 @pytest.mark.parametrize("flags", [dict(frame_stack=2), dict(memory="gru")])
