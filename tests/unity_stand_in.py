@@ -4,6 +4,8 @@ Agent i of eight decides at every (i % 3 + 1)th step. It sees a cue of -1 or 1, 
 action that matches. After five decisions its episode ends; for odd agents it is interrupted.
 STAND_IN says which parts the actions have, and with "visual" the cue is a picture. A discrete
 action 2 is masked, and ends this process. The pauses between steps go to the file STAND_IN_PAUSES.
+The engine's settings go to the file STAND_IN_ENGINE. With "hanging" it stops answering at its first
+step, and writes its process id to the file `hung`.
 """
 
 import importlib
@@ -74,6 +76,13 @@ def main():
     while reply.header.status == 200:
         command, sent = reply.unity_input.rl_input, Message(header=OK)
         infos = sent.unity_output.rl_output.agentInfos[NAME].value
+        if command.side_channel and "STAND_IN_ENGINE" in os.environ:
+            with open(os.environ["STAND_IN_ENGINE"], "ab") as file:
+                file.write(command.side_channel)
+        if command.command != 1 and "hanging" in KIND:
+            with open("hung", "w") as file:
+                print(os.getpid(), file=file)
+            time.sleep(120)
         if command.command == 1:  # Reset.
             agents, clock = [Agent(number) for number in range(8)], -1
             describe(sent.unity_output)

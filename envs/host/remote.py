@@ -17,6 +17,8 @@ import types
 import weakref
 from typing import IO, Any, cast
 
+import psutil
+
 from jaxrl_e2e import subprocesses
 from jaxrl_e2e.envs.host import wire
 from jaxrl_e2e.errors import RunError, UsageError
@@ -46,7 +48,8 @@ class _Server:
                 f"--env_python={builder.python} cannot be run: {error.strerror}. Give the python "
                 "of the environment that has the env's packages, such as ~/sim/bin/python."
             ) from error
-        weakref.finalize(self, _end, self._process)
+        self._family, self._replies = _Family(self._process), 0
+        weakref.finalize(self, self._family.end)
 
     def ask(self, method: str, *arguments: object) -> Any:
         requests = cast(IO[bytes], self._process.stdin)
@@ -59,13 +62,16 @@ class _Server:
                 requests.flush()
                 failure, result = pickle.load(replies)
             except (OSError, EOFError, pickle.UnpicklingError):
-                how = subprocesses.describe_exit(_end(self._process))
+                how = subprocesses.describe_exit(self._family.end())
                 raise RunError(
                     f"Its interpreter, {self._python}, {how}. That must be Python 3.9 or later."
                 ) from None
             except BaseException:  # Interrupted, so the next reply would be this one.
-                _kill(self._process)
+                self._family.kill()
                 raise
+            self._replies += 1
+            if self._replies.bit_count() == 1:  # Simulators start early, and looking takes time.
+                self._family.look()
         if failure is None:
             return wire.decode(result)
         message, trace = result
@@ -80,18 +86,39 @@ class _Server:
         raise _PASSED_ON.get(failure, RuntimeError)(f"{message}\n\nUnder {self._python}:\n{trace}")
 
 
-def _kill(process: subprocess.Popen[bytes]) -> None:
-    with contextlib.suppress(OSError):
-        os.killpg(process.pid, signal.SIGKILL)
+class _Family:
+    """A server and the simulators that it starts, which may leave its session, as Unity's does.
 
+    They are remembered, since nothing leads to them once the server has crashed.
+    """
 
-def _end(process: subprocess.Popen[bytes]) -> int:
-    with contextlib.suppress(OSError, subprocess.TimeoutExpired):
-        cast(IO[bytes], process.stdin).close()
-        process.wait(subprocesses.CLOSING_SECONDS)
-    _kill(process)
-    cast(IO[bytes], process.stdout).close()
-    return process.wait()
+    def __init__(self, server: subprocess.Popen[bytes]):
+        self._server = server
+        self._simulators: set[psutil.Process] = set()
+
+    def look(self) -> None:
+        if self._server.poll() is None:
+            with contextlib.suppress(psutil.Error):
+                found = psutil.Process(self._server.pid).children(recursive=True)
+                self._simulators = self._simulators.union(found)
+
+    def kill(self) -> None:
+        self.look()
+        for simulator in self._simulators:
+            with contextlib.suppress(psutil.Error, OSError):
+                if simulator.is_running():  # And not another process that has been given its id.
+                    os.killpg(os.getpgid(simulator.pid), signal.SIGKILL)
+        with contextlib.suppress(OSError):
+            os.killpg(self._server.pid, signal.SIGKILL)
+
+    def end(self) -> int:
+        """Give the server some seconds to exit, then kill all. Returns its exit status."""
+        with contextlib.suppress(OSError, subprocess.TimeoutExpired):
+            cast(IO[bytes], self._server.stdin).close()
+            self._server.wait(subprocesses.CLOSING_SECONDS)
+        self.kill()
+        cast(IO[bytes], self._server.stdout).close()
+        return self._server.wait()
 
 
 @dataclasses.dataclass(frozen=True)

@@ -7,11 +7,16 @@ from __future__ import annotations
 
 import collections
 import socket
+import sys
 from typing import Any, NamedTuple
 
 import numpy as np
 
 _COUNTING_STEPS = 32  # In which every agent is expected to ask for a decision.
+# The game time of a frame is then fixed, however long the trainer takes. mlagents-learn's value.
+_FRAMES_PER_SECOND = 60
+_PLAYER_SECONDS = 60  # The client's default.
+_EDITOR_SECONDS = 7 * 24 * 3600  # A person presses Play and Pause, so only --env_timeout applies.
 
 
 class SceneError(Exception):
@@ -73,14 +78,19 @@ class Scene:
         from mlagents_envs.side_channel import environment_parameters_channel as named
 
         clock, values = engine.EngineConfigurationChannel(), named.EnvironmentParametersChannel()
-        clock.set_configuration_parameters(time_scale=time_scale)
+        clock.set_configuration_parameters(
+            time_scale=time_scale, capture_frame_rate=_FRAMES_PER_SECOND
+        )
         for name, value in (parameters or {}).items():
             values.set_float_parameter(name, value)
+        if not path:  # The client's own prompt is a log message that is not shown.
+            print("Waiting for the Unity editor: press Play.", file=sys.stderr, flush=True)
         self._unity = UnityEnvironment(
             path,
             base_port=_free_port() if path else None,
             seed=env_index % 2**31,
             no_graphics=not graphics,
+            timeout_wait=_PLAYER_SECONDS if path else _EDITOR_SECONDS,
             side_channels=[clock, values],
         )
         try:

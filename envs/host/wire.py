@@ -167,14 +167,50 @@ class _Server:
         return running_normalizer(self._envs[number])
 
 
+def _parents() -> dict[int, int]:
+    """Of every process, by id. This interpreter need not have psutil."""
+    import contextlib
+    import glob
+    import subprocess
+
+    parents = {}
+    for path in glob.glob("/proc/[0-9]*/stat"):
+        with contextlib.suppress(OSError, IndexError), open(path, "rb") as file:
+            parents[int(path.split("/")[2])] = int(file.read().rpartition(b")")[2].split()[1])
+    if not parents:
+        with contextlib.suppress(OSError):
+            table = subprocess.run(["ps", "-A", "-o", "pid=", "-o", "ppid="], capture_output=True)
+            numbers = list(map(int, table.stdout.split()))
+            parents = dict(zip(numbers[::2], numbers[1::2]))
+    return parents
+
+
+def _end_simulators() -> None:
+    """All that the envs have started. Some, as Unity's player, are in a session of their own."""
+    import contextlib
+
+    parents, family = _parents(), [os.getpid()]
+    for member in family:
+        family.extend(child for child, parent in parents.items() if parent == member)
+    for member in family[1:]:
+        with contextlib.suppress(OSError):
+            if (group := os.getpgid(member)) != os.getpgid(0):
+                os.killpg(group, signal.SIGKILL)
+            os.kill(member, signal.SIGKILL)
+
+
 def _exit_with_parent(parent: int) -> None:
     """Even from the middle of a step, and with any simulators that the envs have started."""
     while os.getppid() == parent:
         time.sleep(0.5)
+    _end_simulators()
     os.killpg(0, signal.SIGKILL)
 
 
 def _serve() -> None:
+    import atexit
+
+    atexit.register(_end_simulators)  # It runs last, so the envs' own handlers have their turn.
     requests, replies = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb")
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     os.dup2(2, 1)
