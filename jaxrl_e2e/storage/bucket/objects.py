@@ -26,8 +26,9 @@ class Objects:
 
     def names(self, folder: str = "") -> list[str]:
         """Those at any depth."""
-        found = self._call("find", folder)
-        return [key.removeprefix(f"{self._prefix}/") for key in found if key != self._prefix]
+        # For an empty folder, some versions of gcsfs list every key that starts with its name.
+        found, inside = self._call("find", folder), f"{self._key(folder)}/"
+        return [key.removeprefix(f"{self._prefix}/") for key in found if key.startswith(inside)]
 
     def read(self, name: str) -> bytes:
         return self._call("cat_file", name)
