@@ -5,7 +5,7 @@ INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check -c c
 # Tests with several processes or a bucket run where loopback is the only network, or are skipped.
 ISOLATED := sh tests/on_loopback.sh
 
-.PHONY: train test test-slow test-long test-cloud test-pythons lint docs manual cuda gpu gpu-rehearsal tpu wheel benchmark
+.PHONY: train test test-slow test-long test-cloud test-pythons test-lowest lint docs manual cuda gpu gpu-rehearsal tpu wheel benchmark
 
 train: $(VENV)/.installed
 	$(BIN)/jaxrl-e2e train --env=CartPole-v1 --num_seeds=8
@@ -24,6 +24,9 @@ test-cloud: $(VENV)/.installed-dev .s3/bin/minio
 
 test-pythons: $(VENV)/.installed-dev .venv-unity/.installed .venv-gym/.installed
 	$(ISOLATED) $(BIN)/pytest -q -n 2 --dist worksteal -m pythons
+
+test-lowest: .venv-lowest/.installed
+	sh tests/try_lowest.sh
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .
@@ -80,6 +83,14 @@ $(VENV)/.installed-dev: pyproject.toml constraints.txt | $(BIN)/python
 .venv-cuda/.installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv-cuda
 	.venv-cuda/bin/python -m pip install --quiet -c constraints.txt -e '.[cuda,envpool,robotics]' pytest pytest-xdist
+	touch $@
+
+# Of each package that pyproject.toml names, the lowest version with a wheel for this Python.
+.venv-lowest/.installed: pyproject.toml
+	$(PYTHON) -m venv --clear $(@D)
+	$(@D)/bin/python -m pip install --quiet --disable-pip-version-check uv
+	$(@D)/bin/uv pip install --quiet --python $(@D)/bin/python --resolution lowest-direct \
+		--only-binary :all: --no-binary jaxrl-e2e -e '.[export,report,search]'
 	touch $@
 
 .s3/bin/minio:
