@@ -13,6 +13,7 @@ from jaxrl_e2e.envs.options import EnvOptions
 from jaxrl_e2e.errors import UsageError, refuse_unknown
 from jaxrl_e2e.types import Env
 
+CLIPPING = "reward_clipping"  # An argument of ALE's vector env, and on by default.
 _ADAPTERS: dict[str, Callable[[Any, EnvOptions], Env]] = {  # By the package of a base class.
     "jumanji": jumanji.JumanjiEnv,
     "navix": navix.NavixEnv,
@@ -28,6 +29,7 @@ def adapt(env: Any, name: str, options: EnvOptions) -> Env:
     target = usercode.load(env) if isinstance(env, str) else env
     if isinstance(target, type) or (callable(target) and not hasattr(target, "reset")):
         return _from_factory(env, target, name, options)
+    _refuse_clipping(target, name)
     if not is_live(target):
         return _on_device(target, name, options, options.kwargs, [])
     if isinstance(env, str) or options.kwargs:
@@ -57,6 +59,8 @@ def _from_factory(
         default = inspect.signature(target).parameters[arguments[0]].default
         if rest or default is inspect.Parameter.empty:  # RLlib's style: all settings in one dict.
             passed, rest = {**passed, arguments[0]: rest}, {}
+    if _is_ale_vector(target):
+        passed = {CLIPPING: False, **passed}
     factory = Factory(env, passed, options.first_index if "env_index" in arguments else None)
     is_sized = "num_envs" in arguments and "num_envs" not in passed
     try:
@@ -68,9 +72,27 @@ def _from_factory(
         return _on_device(sample, name, options, rest, arguments)
     try:
         refuse_unknown("env argument", rest, arguments)
+        _refuse_clipping(sample, name)
         return python.make(name, sample, factory, options, is_sized)
     finally:
         getattr(sample, "close", lambda: None)()
+
+
+def _is_ale_vector(cls: object) -> bool:
+    return any(base.__name__ == "AtariVectorEnv" for base in getattr(cls, "__mro__", ()))
+
+
+def _refuse_clipping(env: object, name: str) -> None:
+    """ALE does not say whether it clips. Only `gymnasium.make_vec` records its arguments."""
+    inner = getattr(env, "unwrapped", env)
+    if not _is_ale_vector(type(inner)):
+        return
+    spec = getattr(inner, "spec", None)
+    if spec is not None and CLIPPING not in spec.kwargs:
+        raise UsageError(
+            f"{name} is ALE's vector env, which clips rewards by default, so its score would be a "
+            f"count of them. Build it with {CLIPPING}=False, or with True if you want that."
+        )
 
 
 def _sample(

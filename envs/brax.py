@@ -3,7 +3,7 @@
 import contextlib
 import io
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -11,7 +11,7 @@ import numpy as np
 from jaxrl_e2e import usercode
 from jaxrl_e2e.envs import robots
 from jaxrl_e2e.envs.options import EnvOptions
-from jaxrl_e2e.errors import UsageError, refuse_unknown, require
+from jaxrl_e2e.errors import refuse_unknown, require
 from jaxrl_e2e.settings import Setting
 from jaxrl_e2e.types import Array, Tree
 
@@ -23,7 +23,6 @@ _BRAX_FIELDS = {
     "gravity_scale": ("gravity",),
 }
 _APPROXIMATE = ("spring", "positional")  # The backends that hold free bodies together with forces.
-_EFFECTIVE_SCALES = 2  # The first revision in which a scale acts on those, or is refused.
 
 
 @contextlib.contextmanager
@@ -63,14 +62,12 @@ class BraxEnv(robots.RobotEnv):
         super().__init__(robots.without_training_wrappers(env), limit)
         self._action_repeat = getattr(env, "action_repeat", 1)
         backend = getattr(env.unwrapped, "backend", None)
-        self._is_approximate = backend in _APPROXIMATE and options.revision >= _EFFECTIVE_SCALES
-        given = options.params if isinstance(options.params, Mapping) else {}
-        if self._is_approximate and "damping_scale" in given:
-            raise UsageError(
-                f"damping_scale would change nothing, since Brax's {backend} backend does not read "
-                "the joints' damping. Leave it out, or use the backend generalized or mjx, as in "
-                """--env_kwargs='{"backend": "generalized"}'."""
-            )
+        self._is_approximate = backend in _APPROXIMATE
+        if self._is_approximate:
+            self._why_unread = {
+                "damping_scale": f"Brax's {backend} backend does not read the joints' damping. Use "
+                """the backend generalized or mjx, as in --env_kwargs='{"backend": "mjx"}'."""
+            }
 
     def _scaled(self, model: robots.PhysicsModel, name: str, factor: Array) -> robots.PhysicsModel:
         if self._is_approximate and name == "mass_scale":

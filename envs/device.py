@@ -43,6 +43,7 @@ class DeviceEnv(Env):
     _achievements: tuple[str, ...] = ()
     _faults: tuple[str, ...] = ()  # Those that its info reports, under `faults.INFO_PREFIX`.
     _changed_params: Mapping[str, object] = {}  # The fixed ones that differ from their defaults.
+    _why_unread: Mapping[str, str] = {}  # For the parameters that are known to have no effect.
     _params_from_kwargs: Mapping[str, object] = {}  # Those that were given as env arguments.
 
     @functools.cached_property

@@ -90,10 +90,14 @@ def check_params(env: DeviceEnv, kwargs: Collection[str], params: object) -> Non
         or _declared(plain) == _declared(plain._with_params({name: defaults[name]}))
     ]
     if unread and not (is_whole and len(unread) < len(fixed)):  # An object may repeat itself.
+        advice = env._why_unread.get(
+            unread[0],
+            "Leave it out, and set those that they do read. In an env of your own, read it from "
+            "the parameters in the step, and not once in the constructor.",
+        )
         raise UsageError(
             f"The env's reset and step never read its parameter {unread[0]}, so that would have no "
-            "effect. Leave it out, and set those that they do read. In an env of your own, read it "
-            "from the parameters in the step, and not once in the constructor."
+            f"effect. {advice}"
         )
 
 

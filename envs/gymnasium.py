@@ -9,9 +9,6 @@ from jaxrl_e2e.envs import adapters
 from jaxrl_e2e.envs.options import EnvOptions
 from jaxrl_e2e.types import Env
 
-_CLIPPING = "reward_clipping"  # An argument of ALE's vector env, and on by default.
-_RAW_SCORES = 2  # The first revision that turns it off.
-
 
 def names() -> list[str]:
     import gymnasium
@@ -30,8 +27,8 @@ def make(name: str, options: EnvOptions) -> Env:
     if "vectorization_mode" in options.kwargs:
         own_class = None, "vector_entry_point", gymnasium.VectorizeMode.VECTOR_ENTRY_POINT
         is_own = options.kwargs["vectorization_mode"] in own_class
-        clips = is_own and options.revision >= _RAW_SCORES and _vector_env_clips(name)
-        defaults: dict[str, Any] = {_CLIPPING: False} if clips else {}
+        clips = is_own and _vector_env_clips(name)
+        defaults: dict[str, Any] = {adapters.CLIPPING: False} if clips else {}
         factory = functools.partial(gymnasium.make_vec, spec, **defaults)
     return adapters.adapt(factory, f"gymnasium/{name}", options)
 
@@ -44,11 +41,11 @@ def _vector_env_clips(name: str) -> bool:
     if version is None:
         version = registration.find_highest_version(namespace, bare)
     spec = registration.registry.get(registration.get_env_id(namespace, bare, version))
-    if spec is None or spec.vector_entry_point is None or _CLIPPING in spec.kwargs:
+    if spec is None or spec.vector_entry_point is None or adapters.CLIPPING in spec.kwargs:
         return False
     entry = spec.vector_entry_point
     creator = registration.load_env_creator(entry) if isinstance(entry, str) else entry
-    return _CLIPPING in usercode.arguments_of(creator)
+    return adapters.CLIPPING in usercode.arguments_of(creator)
 
 
 def is_registered_by_user(name: str) -> bool:

@@ -21,9 +21,6 @@ from jaxrl_e2e.types import Array, TimeStep, Tree
 _MAP_PREFIX = "SMAX_"  # Of a name for one of SMAX's maps, against its scripted enemy.
 _SHAPING = "reward_shaping"  # The weight of Overcooked's `shaped_reward`.
 _MASK_METHODS = ("get_legal_moves", "get_avail_actions")
-_WRAPPED_STEPS = (
-    2  # The first revision that calls `step`, and tells every ending from a time limit.
-)
 
 Layer: TypeAlias = Any  # An env, or a wrapper around one.
 
@@ -174,14 +171,13 @@ class JaxMarlEnv(DeviceEnv):
     def __init__(self, env: Layer, options: EnvOptions):
         self.env, self.agent_names = env, tuple(map(str, env.agents))
         self.num_agents, layers = len(env.agents), _layers(env)
-        self._is_corrected = options.revision >= _WRAPPED_STEPS
-        self._raw_step = _without_resets(env).step if self._is_corrected else env.step_env
-        limits = (getattr(x, "max_steps", None) for x in (layers if self._is_corrected else [env]))
+        self._raw_step = _without_resets(env).step
+        limits = (getattr(x, "max_steps", None) for x in layers)
         self._max_steps = min(filter(None, limits), default=None)
         self.time_limit = self._max_steps and self._max_steps + 1
         self._brax_state = self._battle_state = None
         for layer in layers:
-            if _is_brax(layer) and self._is_corrected:
+            if _is_brax(layer):
                 self._brax_state = _state_finder(env, layer)
                 length = -(-layer.episode_length // layer.action_repeat)
                 self.time_limit = min(length, self.time_limit or length)
@@ -209,7 +205,7 @@ class JaxMarlEnv(DeviceEnv):
             world = box(spaces.WORLD_KEY)
             self.observation_space = spaces.with_world_state(self.observation_space, world)
         self._has_ended_anyway = None
-        if self._is_corrected and self._max_steps and not self._battle_state:
+        if self._max_steps and not self._battle_state:
             self._has_ended_anyway = self._ending_without_limit(state)
 
     def _ending_without_limit(self, state: Tree) -> Callable[[Array, Tree, Tree], Array] | None:
@@ -287,7 +283,7 @@ class JaxMarlEnv(DeviceEnv):
         }
         if self._battle_state:
             is_decided, info["won"] = self._outcome(self._battle_state(after))
-            is_cut &= ~(is_decided if self._is_corrected else info["won"].any())
+            is_cut &= ~is_decided
         timestep = self._show(seen, after)._replace(
             reward=reward, terminated=is_over & ~is_cut, truncated=is_cut, info=info
         )

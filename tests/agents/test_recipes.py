@@ -59,7 +59,7 @@ def test_a_frozen_group_keeps_its_weights_and_its_momentum():
 def test_rates_on_paper():
     def factor(schedule, steps, warmup=0):
         agent = rl.PPO(lr_schedule=schedule, lr_warmup_steps=warmup, batch_size=10)
-        return optimizers.schedule(agent, Clock(steps // 10, steps, steps / 120), None)
+        return optimizers.schedule(agent, Clock(steps // 10, steps, steps / 120, steps / 120), None)
 
     assert factor("cosine", 40) == pytest.approx(0.75)
     assert factor("constant", 10, warmup=80) == pytest.approx(0.25)

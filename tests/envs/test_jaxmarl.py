@@ -97,10 +97,6 @@ def test_the_log_wrappers_info_can_be_logged():
     assert play(env, [0] * 3).info[key][-1] == 303
 
 
-def test_a_run_of_revision_1_keeps_its_rewards():
-    assert play(make_env(WalkWithBonus, revision=1), [0]).reward.tolist() == [1]
-
-
 def test_a_step_with_its_own_reset_is_refused():
     class Restarting(baselines.JaxMARLWrapper):
         def step(self, key, state, actions):

@@ -5,10 +5,11 @@ import numpy as np
 import pytest
 from support import make_env
 
+import jaxrl_e2e as rl
 from jaxrl_e2e.envs import check
 
 
-class Arcade(gymnasium.vector.VectorEnv):
+class AtariVectorEnv(gymnasium.vector.VectorEnv):
     """Each step scores 25 points."""
 
     metadata = {"autoreset_mode": gymnasium.vector.AutoresetMode.NEXT_STEP}
@@ -28,7 +29,7 @@ class Arcade(gymnasium.vector.VectorEnv):
 
 @pytest.fixture(autouse=True)
 def registered(monkeypatch):
-    spec = gymnasium.envs.registration.EnvSpec("Toy/Arcade-v5", vector_entry_point=Arcade)
+    spec = gymnasium.envs.registration.EnvSpec("Toy/Arcade-v5", vector_entry_point=AtariVectorEnv)
     monkeypatch.setitem(gymnasium.registry, spec.id, spec)
 
 
@@ -44,9 +45,21 @@ def points(env):
         ("Toy/Arcade-v5", {}, {}, 25),
         ("gymnasium:Toy/Arcade", {}, {}, 25),
         ("Toy/Arcade-v5", {"reward_clipping": True}, {}, 1),
-        ("Toy/Arcade-v5", {}, {"revision": 1}, 1),
     ],
 )
 def test_a_new_run_gets_the_games_own_points_unless_it_asks(name, kwargs, options, expected):
     kwargs = {"vectorization_mode": "vector_entry_point", **kwargs}
     assert points(make_env(f"gymnasium/{name}", kwargs, **options)) == expected
+
+
+def test_the_class_itself_gives_the_games_own_points():
+    assert points(make_env(AtariVectorEnv)) == 25
+
+
+def test_a_factory_must_say_whether_it_clips():
+    def build(num_envs, **kwargs):
+        return gymnasium.make_vec("Toy/Arcade-v5", num_envs, **kwargs)
+
+    with pytest.raises(rl.UsageError, match="reward_clipping=False"):
+        make_env(build)
+    assert points(make_env(build, {"reward_clipping": False})) == 25

@@ -100,12 +100,10 @@ def test_masses_that_brax_raises_to_a_power_are_scaled_in_full(backend):
 
 @pytest.mark.parametrize("backend", ["spring", "positional"])
 def test_damping_is_refused_where_brax_ignores_it(backend):
+    params = {"damping_scale": 3.0}
+    env = make_env(slider_and_wheel, {"backend": backend}, params=params)  # A stored run opens.
     with pytest.raises(rl.UsageError, match=f"damping_scale.*{backend}.*generalized"):
-        make_env(slider_and_wheel, {"backend": backend}, params={"damping_scale": 3.0})
-
-
-def test_a_run_of_revision_1_opens_with_the_damping_that_it_was_given():
-    make_env(slider_and_wheel, {"backend": "spring"}, params={"damping_scale": 3.0}, revision=1)
+        env.check_given((), params)
 
 
 @pytest.mark.long
