@@ -103,9 +103,8 @@ class Kitchen(rl.DeviceEnv):
         state, shown = self._show(time + 1, key)
         done = time + 1 >= jnp.array([2, 3, 5])
         cut = jnp.array([False, True, False])
-        return state, shown._replace(
-            reward=jnp.where(legal, 1.0, jnp.nan), terminated=done & ~cut, truncated=done & cut
-        )
+        reward = jnp.where(legal, time < jnp.array([2, 3, 5]), jnp.nan)  # 0 once it has left.
+        return state, shown._replace(reward=reward, terminated=done & ~cut, truncated=done & cut)
 
 
 class Uneven(rl.DeviceEnv):

@@ -187,7 +187,7 @@ def contents(folder):
     return {path: path.read_bytes() for path in paths if path.is_file()}
 
 
-def edit_config(run_dir, **values):
+def edit_config(run_dir, /, **values):
     path = Path(run_dir, "config.json")
     path.write_text(json.dumps(json.loads(path.read_text()) | values))
 

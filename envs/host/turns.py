@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxrl_e2e import spaces
+from jaxrl_e2e import masks, spaces
 from jaxrl_e2e.envs.host.simulators import Info, PythonEnv
 from jaxrl_e2e.errors import UsageError
 
@@ -88,11 +88,11 @@ class TurnBased:
 
     def _is_cut_at_once(self, seed: int | None) -> bool:
         """Whether a legal first move truncates a game."""
-        env, mask = self.env, spaces.find_mask(*self._start(seed))
+        env, mask = self.env, masks.find(*self._start(seed))
         space = spaces.convert_action(self.action_space)
         if not isinstance(space, spaces.Discrete) or space.shape:
             return False
-        legal = np.ones(1) if mask is None else spaces.flat_mask(space, mask)
+        legal = np.ones(1) if mask is None else masks.flat(space, mask)
         env.step(int(space.start + np.argmax(legal)))
         return any(env.truncations.values()) and not any(env.terminations.values())
 

@@ -69,10 +69,14 @@ def _files_in(source: str) -> dict[str, str]:
     return {module.file_name: imports.hash_file(module.path) for module in (*modules, *helpers)}
 
 
+def object_name(flag: str) -> str:
+    return f"the {flag} object"
+
+
 def edited(before: SourceFiles, now: SourceFiles) -> list[str]:
     """What differs between two versions, as messages name it."""
     names = (
-        f"the {flag} object" if name == OBJECT else name
+        object_name(flag) if name == OBJECT else name
         for flag, hashes in now.items()
         for name, new in hashes.items()
         if before.get(flag, {}).get(name, new) != new

@@ -43,11 +43,12 @@ def _file_name(reference: str) -> str:
 def notes(stored: Json) -> Json:
     """Those of an .npz file. The first release wrote none, and `breed` wrote no flags."""
     flags, settings = stored.get("flags", {}), stored.get("settings", {})
+    if not stored:
+        return {"flags": {}}
     if "revision" in stored or not isinstance(flags, dict) or not isinstance(settings, dict):
         return stored
     known = {name[2:]: x for name, x in settings.items() if name.startswith("--")}
-    defaults = _BEFORE_REVISION_2 | {"obs_clip": 10.0, "obs_epsilon": 1e-8}
-    flags = defaults | known | redaction.redact(flags)
+    flags = _BEFORE_REVISION_2 | known | redaction.redact(flags)
     return stored | {"flags": flags, "divisors": settings.get("observations divided by", [])}
 
 

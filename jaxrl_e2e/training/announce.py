@@ -193,11 +193,14 @@ def already_finished(config: Config, folder: Path, result: Json, console: Consol
 def _changed_code(config: Config) -> None:
     """Warn of any of the user's code and objects that is not what the run last started with."""
     assert config.stored is not None
-    if edited := sources.edited(config.stored["source_files"], config.source_files):
-        warn(
-            f"The code has changed since the run last started, in {' and '.join(edited)}. What has "
-            "been learned so far is from before that; a new --run_dir starts afresh."
-        )
+    for flag, hashes in config.source_files.items():
+        if edited := sources.edited(config.stored["source_files"], {flag: hashes}):
+            what = f"The {flag}'s file has been edited ({', '.join(edited)}), so it may have"
+            what = f"The {flag} has" if edited == [sources.object_name(flag)] else what
+            warn(
+                f"{what} changed since the run last started. What has been learned so far is from "
+                "before that; a new --run_dir starts afresh."
+            )
 
 
 def _changes(config: Config, console: Console) -> None:

@@ -40,7 +40,7 @@ def update(config: Config, platform: str) -> Update:
     model = agent.model(env.observation_space, env.action_space, platform)
     shapes = infer_shapes(env, agent, model, list(config.member_settings.hyper))
     if not config.stored:
-        first = {name: x[0] for name, x in config.member_settings.hyper.items()}
+        first = {name: float(x[0]) for name, x in config.member_settings.hyper.items()}
         optimizers.check_follows_rate(agent.with_floats(first), shapes.params)
     perf = backend.tuning_for(platform).configure(_workload(config, model, shapes))
     return Update(env, agent, model, shapes, perf, env_groups=_env_groups(config, platform, 1))

@@ -1,5 +1,6 @@
 """Where a run's first weights come from: another run, an .npz file or a `Policy`."""
 
+import contextlib
 import io
 import zipfile
 from pathlib import Path
@@ -79,21 +80,25 @@ def read_request(request: resolve.Request, stored: Json | None = None) -> resolv
     if stored or not names:
         return resolve.read(request, stored)
 
-    def read_all() -> list[tuple[Json, bool | None]]:
-        sources = (request.weights.get(name) or read(name) for name in names)
-        return [(_inheritable(source), source.is_trusted) for source in sources]
+    def read_all() -> list[tuple[str, Json, bool | None]]:
+        found = []
+        for name in names:  # A frozen team's fault is reported later, with the team's name.
+            with contextlib.suppress(*[UsageError] * (name in frozen)):
+                source = request.weights.get(name) or read(name)
+                found.append((name, _inheritable(source), source.is_trusted))
+        return found
 
-    (flags, is_trusted), *others = cluster.by_leader(read_all)
+    (first, flags, is_trusted), *others = cluster.by_leader(read_all) or [("", {}, None)]
     is_trusted = is_trusted if options.trust_code is None else options.trust_code
     is_chosen = request.values.get("agent") or request.values.get("preset")
-    trust.require({} if is_chosen else {"agent": flags.get("agent")}, (), names[0], is_trusted)
+    trust.require({} if is_chosen else {"agent": flags.get("agent")}, (), first, is_trusted)
     given = resolve.read(request._replace(inherited=flags))
-    trust.require({"network": given.inherited.get("network")}, (), names[0], is_trusted)
-    for name, (other, _) in zip(names[1:], others, strict=True):
+    trust.require({"network": given.inherited.get("network")}, (), first, is_trusted)
+    for name, other, _ in others:
         theirs = inheritance.select(other, given.agent_class, ())
         for flag in (flag for flag, x in given.inherited.items() if theirs.get(flag, x) != x):
             raise UsageError(
-                f"{names[0]} was trained with --{flag}={settings.text_of(flags[flag])}, and {name} "
+                f"{first} was trained with --{flag}={settings.text_of(flags[flag])}, and {name} "
                 f"with {settings.text_of(other[flag])}. One run cannot be true to both, so leave "
                 "one out."
             )

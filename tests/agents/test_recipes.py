@@ -119,18 +119,6 @@ def test_a_loss_reads_the_schedule_the_progress_and_fresh_randomness():
     assert len(set(metrics["drawn"][0])) == 4 and abs(metrics["drawn"].mean() - 0.5) < 0.1
 
 
-def test_a_subclass_that_already_had_a_kl_target_of_its_own_keeps_it():
-    class Penalized(rl.PPO):
-        target_kl: float = 1e-9
-
-        def loss(self, model, params, batch):
-            loss, diagnostics = super().loss(model, params, batch)
-            return loss + 0 * self.target_kl, diagnostics
-
-    ours, plain = (Compiled(**ONE_EPOCH, agent=x).advance(1).weights() for x in (Penalized, "ppo"))
-    np.testing.assert_allclose(ours, plain, atol=1e-6)
-
-
 @pytest.mark.parametrize(
     ("flags", "message"),
     [

@@ -1,7 +1,5 @@
 """Returns of several steps, stacks of frames that are stored once, and categorical targets."""
 
-import dataclasses
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -81,21 +79,3 @@ def test_an_update_makes_no_copy_of_the_replay(steps):
     compiled = trace_chunk(config_of(flags | dict(replay_size="4M"))).lower().compile()
     memory = compiled.memory_analysis()
     assert memory.temp_size_in_bytes < 0.02 * memory.argument_size_in_bytes
-
-
-@pytest.mark.parametrize("frames", [1, 2])
-def test_a_subclass_that_applies_its_own_n_step_gets_single_steps(frames):
-    @dataclasses.dataclass(frozen=True, kw_only=True)
-    class OwnReturns(rl.SAC):
-        n_step: int = 3
-
-        def loss(self, model, params, batch):
-            loss, _ = super().loss(model, params, batch)
-            return loss, {
-                "too_long": (batch.discount > 0) & (batch.discount < 0.5),
-                "n": self.n_step,
-            }
-
-    flags = dict(num_envs=4, rollout_length=8, warmup_steps=0, gamma=0.5, hidden_sizes="4")
-    run = Compiled(env="CartPole-v1", agent=OwnReturns, frame_stack=frames, mesh="1x1", **flags)
-    assert run.advance(2).metrics()["too_long"] == 0

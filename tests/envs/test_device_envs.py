@@ -106,14 +106,16 @@ def test_a_time_limit_is_a_truncation_in_any_api(env, kwargs, terminates):
     assert seen.terminated[3, 0] == terminates
 
 
-def test_a_gymnax_mask_in_info_applies_from_the_second_step():
+def test_a_gymnax_mask_in_info_is_refused_but_for_a_stored_run():
     class Masking(Older):
         def step_env(self, key, state, action, params):
             *result, _ = super().step_env(key, state, action, params)
             return *result, {"action_mask": jnp.array([1, 0])}
 
-    with pytest.warns(UserWarning, match="first step"):
-        seen = play(make_env(Masking, {}), [0] * 4)
+    env = make_env(Masking, {})
+    with pytest.raises(rl.UsageError, match="its reset does not"):
+        env.check_masks()
+    seen = play(env, [0] * 4)
     assert seen.action_mask[:, 0, 1].tolist() == [True, False, False, False, True]
 
 

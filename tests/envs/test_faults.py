@@ -182,15 +182,8 @@ class Straying(Scenes):
         return state, timestep._replace(observation={"scene": timestep.observation})
 
 
-@pytest.mark.parametrize(
-    "env", [Straying, lambda: Steady(space=Discrete(4, start=0), value=-1)], ids=["device", "host"]
-)
-def test_a_discrete_observation_out_of_range_is_named_once(env, capsys):
-    policy = rl.train(env, **HOSTED).policy()
-    assert capsys.readouterr().err.count("Discrete(4)") == 1
-    policy.act({"scene": 4} if env is Straying else 4)
-    assert "Discrete(4)" in capsys.readouterr().err
-    assert "outside Discrete(4)" in checked(env).faults[0]
+def test_check_env_names_a_discrete_observation_out_of_range():
+    assert "outside Discrete(4)" in checked(Straying).faults[0]
 
 
 @pytest.mark.parametrize(

@@ -160,3 +160,12 @@ rl.train({probe("Uneven")!r}, run_dir="r", wandb="p", **flags)
     stored = log.read_bytes()
     assert b"member_1/grad_norm" in stored
     assert all(str(row["grad_norm"]).encode() in stored for row in rows("r"))
+
+
+@pytest.mark.slow
+def test_no_evaluation_replaces_an_earlier_one():
+    rl.train("Breakout-MinAtar", total_steps=32, run_dir="r", network="mlp", **TINY)
+    for episodes, extra in [(3, []), (4, []), (1, ["--video=play.gif"])]:
+        evaluate.main(["--run_dir=r", f"--episodes={episodes}", *extra])
+    counts = {x.name: json.loads(x.read_text())["episodes"] for x in Path("r").glob("evaluation*")}
+    assert counts == {"evaluation_1.json": 3, "evaluation.json": 4, "evaluation_2.json": 1}

@@ -12,16 +12,24 @@ import jax.numpy as jnp
 import numpy as np
 import onnxruntime
 import pytest
-from support import EXAMPLES, TINY, arguments, contents, edit_config, probe, simulator
+from support import EXAMPLES, TINY, arguments, contents, edit_config, make_env, probe, simulator
 
 import jaxrl_e2e as rl
-from jaxrl_e2e import redaction, usercode
+from jaxrl_e2e import redaction, references, usercode
+from jaxrl_e2e.config.options import Options
+from jaxrl_e2e.evaluation import evaluate as evaluating
+from jaxrl_e2e.evaluation import trained
 from jaxrl_e2e.experiments import evaluate, export, report, search
 from jaxrl_e2e.storage import stored_policy
 
 SHORT = dict(total_steps=64, run_dir="r", learning_rate=0.03, **TINY)
 OBSERVATIONS = np.random.default_rng(0).normal(size=(20, 3)).astype(np.float32)
 THEIRS = "open('ran', 'w').close()"
+
+
+@pytest.fixture(autouse=True)
+def forgets_secrets(monkeypatch):
+    monkeypatch.setattr(redaction, "_known", set())
 
 
 def notebook_network():
@@ -151,33 +159,72 @@ def test_a_policy_runs_no_file_that_a_config_names(strangers, edit):
 def test_a_config_calls_nothing_of_pythons_or_ours(strangers, env):
     edit_config("r", env=env, env_kwargs={"name": "made"})
     with pytest.raises(rl.UsageError, match="never run as an env"):
-        evaluate.main(["--run_dir=r"])
+        evaluate.main(["--run_dir=r", "--trust_code"])
     with pytest.raises(rl.UsageError, match="never run as an env"):
+        rl.train(run_dir="r", total_steps=128, trust_code=True)
+
+
+NAMED = [
+    *({role: "theirs.py:A"} for role in ("env", "agent", "network", "optimizer")),
+    {"env_python": "./theirs.py"},
+    {"env": "unity/theirs.py"},
+    {"env_kwargs": {"url": "https://sim.invalid/${HOME}"}},
+    {"wandb": "their/project"},
+]
+
+
+@pytest.mark.parametrize("edit", NAMED, ids=str)
+def test_what_a_strangers_run_names_is_refused(strangers, edit):
+    edit_config("r", **edit)
+    refusal = f"only your own runs may use.*--trust_code.*--{next(iter(edit))}"
+    with pytest.raises(rl.UsageError, match=refusal):
         rl.train(run_dir="r", total_steps=128)
-
-
-@pytest.mark.parametrize("role", ["env", "agent", "network"])
-def test_code_is_named_before_it_runs_and_can_be_refused(strangers, role, capsys):
-    edit_config("r", **{role: "theirs.py:A"})
-    with pytest.raises(rl.UsageError, match="theirs.py:A, which --notrust_code"):
-        rl.train(run_dir="r", trust_code=False)
-    if role == "env":
-        with pytest.raises(rl.UsageError, match="--notrust_code"):
-            evaluate.main(["--run_dir=r", "--notrust_code"])
+    if edit.keys() <= {"env", "env_python", "env_kwargs"}:
+        with pytest.raises(rl.UsageError, match=refusal):
+            evaluate.main(["--run_dir=r"])
+    if "network" in edit:
+        with pytest.raises(rl.UsageError, match=refusal):
+            rl.train("CartPole-v1", init_from="r")
     assert not Path("ran").exists()
+
+
+@pytest.mark.parametrize("consent", [dict(trust_code=True), dict(agent="theirs.py:A")])
+def test_code_runs_once_it_is_trusted_or_named(strangers, consent):
+    edit_config("r", agent=f"{Path('theirs.py').resolve()}:A")
     with pytest.raises(rl.UsageError, match="Unknown name"):
-        rl.train(run_dir="r", total_steps=128)
-    assert Path("ran").exists() and "Importing theirs.py:A" in capsys.readouterr().err
+        rl.train(run_dir="r", total_steps=128, **consent)
+    assert Path("ran").exists()
 
 
 @pytest.mark.parametrize("part", ["flags", "ranges"])
-def test_a_search_obeys_the_refusal_too(part):
+@pytest.mark.parametrize("flag", ["agent", "env_python"])
+def test_a_strangers_search_is_refused_too(part, flag):
     shutil.copytree(EXAMPLES.parent / "tests" / "format_1" / "search", "s")
     stored = json.loads(Path("s/config.json").read_text())[part]
-    agent = "choice(ppo,theirs.py:A)" if part == "ranges" else "theirs.py:A"
-    edit_config("s", **{part: stored | {"agent": agent}})
-    with pytest.raises(rl.UsageError, match="theirs.py:A, which --notrust_code"):
-        search.main(["--run_dir=s", "--notrust_code"])
+    value = "choice(ppo,theirs.py:A)" if part == "ranges" else "theirs.py:A"
+    edit_config("s", **{part: stored | {flag: value}})
+    given = ["--agent=pqn"] if part == "ranges" else []  # That does not replace a stored range.
+    with pytest.raises(rl.UsageError, match="theirs.py:A.*only your own runs"):
+        search.main(["--run_dir=s", *given])
+
+
+def test_ones_own_run_needs_no_step_wherever_it_lies_until_what_it_names_is_edited(monkeypatch):
+    def open_env(folder, trust_code=None):
+        options = Options(trust_code=trust_code)
+        return evaluating.env_of(trained.load(folder, "last", trained.Code(), "cpu"), options)[0]
+
+    rl.train(probe("Drift"), **SHORT)
+    shutil.move("r", "moved")
+    assert open_env("moved") == probe("Drift")
+    with pytest.raises(rl.UsageError, match="which --notrust_code forbids"):
+        open_env("moved", trust_code=False)
+    with monkeypatch.context() as other_user:
+        other_user.setenv("XDG_STATE_HOME", os.path.abspath("theirs"))
+        with pytest.raises(rl.UsageError, match="only your own runs"):
+            open_env("moved")
+    edit_config("moved", env_kwargs={"path": "elsewhere"})
+    with pytest.raises(rl.UsageError, match="only your own runs"):
+        open_env("moved")
 
 
 def test_a_users_partial_function_is_not_the_standard_library():
@@ -197,16 +244,60 @@ def test_a_users_partial_function_is_not_the_standard_library():
         {"headers": ["Authorization: Bearer s3cr3ts3cr3t"]},
         {"dsn": "Server=db;Password=s3cr3t;"},
         '{token: "s3cr3t"',
+        {"db_password_2": "s3cr3t", "PasswordOfAdmin": "s3cr3t", "token_1": "s3cr3t"},
     ],
 )
-def test_secrets_are_found_in_every_usual_form(given, monkeypatch):
-    monkeypatch.setattr(redaction, "_known", set())
+def test_secrets_are_found_in_every_usual_form(given):
     assert "s3cr3t" not in str(redaction.redact(given))
 
 
+HARMLESS = {"max_tokens": 5, "tokenizer": "bpe", "key": "red", "compass": "north", "token": 3}
+HARMLESS |= {"goal_token": "top-left", "secret_word": "apple", "password_length": 8}
+HARMLESS |= {"password": "${DB}", "url": "https://me:${DB}@sim.invalid", "api_key_file": "key.txt"}
+
+
 def test_what_is_no_secret_stays():
-    given = {"max_tokens": 5, "tokenizer": "bpe", "key": "red", "compass": "north", "token": 3}
-    assert redaction.redact(given) == given
+    assert redaction.redact(HARMLESS) == HARMLESS
+    references.refuse_secrets({"env_kwargs": HARMLESS | {"team_token": "red box", "pass": "long"}})
+
+
+@pytest.mark.parametrize(
+    "kwargs",
+    [
+        {"db_password_2": "plain"},
+        {"password": 123456},
+        {"server": {"apiKey": "plain"}},
+        {"credentials": {"user": ["plain"]}},
+        {"sim_token": "plain-4f9a1"},
+        {"url": "https://me:plain@sim.invalid/x"},
+        {"dsn": "Server=db;Password=plain;"},
+        {"key": "ghp_plain0123456789abcdef"},
+    ],
+    ids=str,
+)
+def test_a_literal_that_is_plainly_a_secret_is_refused_before_anything_is_written(kwargs):
+    choice = f"--env_kwargs=choice({{}},{json.dumps(kwargs)})"
+    for start in (
+        lambda: rl.train("CartPole-v1", env_kwargs=kwargs),
+        lambda: rl.evolve("CartPole-v1", env_kwargs=kwargs),
+        lambda: rl.search("CartPole-v1", env_kwargs=kwargs, gamma="uniform(0.5,1)"),
+        lambda: search.main(["--env=CartPole-v1", choice]),
+    ):
+        with pytest.raises(rl.UsageError, match=r"holds a secret.*write \$\{[A-Z_\d]+\}") as caught:
+            start()
+        assert "plain" not in str(caught.value)
+    assert not contents(".")
+
+
+def test_a_reference_is_read_each_time_that_the_env_is_built(monkeypatch):
+    kwargs = {"a": ["${SIM_A}!", "$${SIM_A}", "$SIM_A"]}
+    with pytest.raises(
+        rl.UsageError, match=r"\$\{SIM_A\}, but that environment variable is not set"
+    ):
+        make_env("CartPole-v1", kwargs)
+    for value in ("first-value", "second-value"):
+        monkeypatch.setenv("SIM_A", value)
+        assert references.expand(kwargs) == {"a": [f"{value}!", "${SIM_A}", "$SIM_A"]}
 
 
 def files_with(*secrets):
@@ -215,9 +306,11 @@ def files_with(*secrets):
 
 
 @pytest.mark.parametrize("workers", [0, 1])
-def test_secrets_stay_out_of_logs_and_reports(workers, capfd):
+def test_secrets_are_written_and_printed_nowhere(workers, capfd, monkeypatch):
     token, password = f"t0ken-{workers}", f"pa55word-{workers}"
-    kwargs = {"api_token": token, "url": f"https://me:{password}@sim.invalid"}
+    monkeypatch.setenv("SIM_A", token)
+    monkeypatch.setenv("SIM_B", password)
+    kwargs = {"api_token": "${SIM_A}", "url": "https://me:${SIM_B}@sim.invalid"}
     with pytest.raises(rl.RunError, match="was refused") as caught:
         rl.train(
             simulator("Leaky"),
@@ -231,15 +324,16 @@ def test_secrets_stay_out_of_logs_and_reports(workers, capfd):
     assert "Sending ***" in said and token not in said and password not in said
     evaluate.main(["--run_dir=r", "--episodes=1", "--env_workers=0", '--env_kwargs={"fails":0}'])
     report.main(["r", "--csv=r.csv"])
-    assert files_with(token, password) == {"config.json"}  # A resume needs them.
+    assert files_with(token, password) == set()
 
 
 @pytest.mark.slow
 def test_secrets_stay_out_of_a_searchs_logs_and_of_wandb():
-    kwargs = 'choice({"api_token": "t0ken-a"}, {"api_token": "t0ken-b", "fails": false})'
+    kwargs = 'choice({"api_token": "${SIM_A}"}, {"api_token": "${SIM_B}", "fails": false})'
     flags = dict(env=simulator("Leaky"), env_kwargs=kwargs, grid=True, workers=1, fresh_seeds=0)
     command = [sys.executable, "-m", "jaxrl_e2e.experiments.search"]
     quiet = dict(WANDB_MODE="offline", WANDB_ERROR_REPORTING="false", HOME=os.getcwd())
+    quiet |= dict(SIM_A="t0ken-a", SIM_B="t0ken-b")
     words = arguments(flags | SHORT | dict(wandb="p"))
     done = subprocess.run(
         [*command, *words], env=os.environ | quiet, capture_output=True, text=True
@@ -247,4 +341,4 @@ def test_secrets_stay_out_of_a_searchs_logs_and_of_wandb():
     assert done.returncode == 0 and "t0ken" not in done.stdout + done.stderr, done.stderr
     report.main(["r", "--csv=r.csv"])
     assert list(Path().rglob("*.wandb"))
-    assert files_with("t0ken") == {"config.json", "best.flags"}
+    assert files_with("t0ken") == set()

@@ -64,7 +64,7 @@ def test_the_programs_moments_are_those_of_its_rollouts():
 def play(score, over, length):
     """Tally [steps, slots] in rollouts of this length."""
     playing = ~np.concatenate([np.zeros_like(over[:1]), over[:-1]])
-    outcomes = Outcomes(score, playing, playing, over, np.zeros_like(over), None, {})
+    outcomes = Outcomes(score, playing, playing, over, {}, {})
     rollouts = jax.tree.map(lambda x: x.reshape(-1, length, x.shape[1]), outcomes)
     _, metrics = jax.lax.scan(episode_metrics, EpisodeStats.zeros(score.shape[1:]), rollouts)
     return {name: np.asarray(pair, float).sum(1) for name, pair in metrics.items()}

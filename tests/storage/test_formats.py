@@ -44,7 +44,7 @@ class Notebook(nn.Module):
 def value_of_ones(folder, **code):
     space = spaces.from_json(rl.load_run(folder).config["spaces"]["observation"])
     ones = spaces.map_leaves(lambda _, part: np.ones(part.shape, part.stored_dtype), space)
-    return rl.load_policy(folder, **code).value(ones)
+    return rl.load_policy(folder, trust_code=True, **code).value(ones)
 
 
 @pytest.fixture
@@ -66,7 +66,7 @@ def test_a_run_acts_and_resumes_as_it_did_in_the_release(name, unread, capsys):
     expected, code = EXPECTED[name], {"network": Notebook} if name == "notebook" else {}
     folder = Path(name).rename("Shared [lab]") if name == "brackets" else name
     assert value_of_ones(folder, **code) == pytest.approx(expected["value"], rel=1e-4, abs=2e-5)
-    run = rl.train(run_dir=folder, mesh="1x1", env_workers=0, **code)
+    run = rl.train(run_dir=folder, mesh="1x1", env_workers=0, trust_code=True, **code)
     if name == "ppo_navix" and not importlib.metadata.version("navix").startswith("0."):
         # Navix 0.7 wrote it. Python 3.12 gets Navix 4, whose env states have another structure.
         assert {array.partition(".")[0] for array in unread(folder)} == {"actors"}
@@ -80,7 +80,9 @@ def test_a_run_acts_and_resumes_as_it_did_in_the_release(name, unread, capsys):
 
 
 def test_an_older_run_names_the_code_that_it_needs(capsys):
-    rl.load_policy("own_code")
+    with pytest.raises(rl.UsageError, match="released:Torso, which only your own runs"):
+        rl.load_policy("own_code")
+    rl.load_policy("own_code", trust_code=True)
     assert "Importing released:Torso" in capsys.readouterr().err
     with pytest.raises(rl.UsageError, match="released:Torso, which --notrust_code"):
         rl.load_policy("own_code", trust_code=False)

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from support import TINY, lines, probe
+from support import TESTS, TINY, contents, lines, probe
 
 import jaxrl_e2e as rl
 from jaxrl_e2e.config import flagfiles
@@ -129,3 +129,14 @@ def test_nothing_is_written_on_bad_input(words, message):
     with pytest.raises(rl.UsageError, match=message):
         breed.main(words)
     assert not Path("next").exists()
+
+
+@pytest.mark.parametrize("name", ["0.npz", "7.npz", "1.flags", "lineage.jsonl"])
+def test_no_file_of_the_users_is_replaced(name):
+    uploads = sorted(map(str, (TESTS / "revision_1" / "uploads").iterdir()))
+    Path("kept").mkdir()
+    shutil.copy(uploads[0], Path("kept", name))
+    before = contents("kept")
+    with pytest.raises(rl.UsageError, match=f"{name} was not written by breed"):
+        breed.main([*uploads, "--out=kept"])
+    assert contents("kept") == before

@@ -142,11 +142,12 @@ def test_other_changes_are_refused(whole, change, words):
         rl.train(**FLAGS | change)
 
 
-def test_raising_the_budget_stretches_the_schedule(whole, capsys):
+def test_raising_the_budget_stretches_what_is_left_of_the_schedule(whole, capsys):
     run = rl.train(**FLAGS | dict(total_steps=640), checkpoint_secs=60)
-    assert "from 40% to 70%" in capsys.readouterr().out
+    assert "Schedules go on from where they are." in capsys.readouterr().out
     assert run.metrics["step"][0].tolist() == list(range(64, 641, 64))
-    assert run.metrics["learning_rate"][0, 3] == pytest.approx(1e-3 * (0.7 + 0.65) / 2)
+    # From 40% at update 6 to nothing at update 20.
+    assert run.metrics["learning_rate"][0, 3] == pytest.approx(1e-3 * 0.4 * (1 + 13 / 14) / 2)
 
 
 def test_a_moved_file_is_accepted_and_an_edited_one_is_reported(whole, capsys):
@@ -245,7 +246,7 @@ def test_counts_stay_right_past_two_to_the_31_steps(whole, monkeypatch):
     run = rl.train(**FLAGS | dict(total_steps=2**32), checkpoint_secs=60, callback=until(0))
     assert run.summary["steps"] == run.metrics["step"][0, -1] == 2**31 + 128
     assert checkpoints.steps_in(Path("r"))[0] == 2**31 + 128
-    assert run.metrics["learning_rate"][0, -1] == pytest.approx(0.5e-3, rel=1e-4)
+    assert run.metrics["learning_rate"][0, -1] == pytest.approx(0.4e-3 / 2, rel=1e-4)
 
 
 @pytest.mark.slow
