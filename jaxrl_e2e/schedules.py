@@ -75,6 +75,11 @@ def scheduled(floats: Mapping[str, object]) -> list[str]:
     return sorted(name for name in floats if name + _START in floats)
 
 
+def entries(name: str, floats: Mapping[str, object]) -> list[str]:
+    """Those that one float has in the program's dict."""
+    return [entry for entry in (name, name + _START, name + _END) if entry in floats]
+
+
 def is_rate(name: str) -> bool:
     return name.endswith("learning_rate")
 

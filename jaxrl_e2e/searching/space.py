@@ -19,7 +19,7 @@ from jaxrl_e2e.envs import registry as envs
 from jaxrl_e2e.errors import UsageError, unknown
 from jaxrl_e2e.settings import Json, Values, setting
 from jaxrl_e2e.storage.scores import MATCH_COLUMNS
-from jaxrl_e2e.training import build, weight_sources
+from jaxrl_e2e.training import build, effects, weight_sources
 
 _flag = functools.partial(setting, group="Search")
 MOST_TRIALS = 100_000
@@ -279,6 +279,9 @@ def check_trials(space: SearchSpace) -> SearchSpace:
         )
     if config.env.has_turns and not config.rates_by_matches and space.search.metric is None:
         raise UsageError("In self-play a trial is scored by its rating. Leave out --eval_every=0.")
+    if space.floats - effects.ALWAYS_READ and space.floats == space.ranges.keys():
+        # With other ranges too, a float may matter in only some trials.
+        effects.check_are_read(config, build.update(config, jax.default_backend()), space.floats)
     if space.search.metric is not None:
         columns = build.update(config, jax.default_backend()).shapes.metrics
         evaluated = ["eval_return"] if config.options.eval_every else []

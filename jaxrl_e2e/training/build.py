@@ -6,7 +6,6 @@ from collections.abc import Sequence
 import jax
 
 from jaxrl_e2e import backend, spaces
-from jaxrl_e2e.agents import optimizers
 from jaxrl_e2e.backend import cluster
 from jaxrl_e2e.backend import mesh as meshes
 from jaxrl_e2e.backend.tuning import Workload
@@ -19,14 +18,21 @@ from jaxrl_e2e.program.shapes import Shapes, infer_shapes
 from jaxrl_e2e.program.sharded import ShardedProgram
 from jaxrl_e2e.program.team_update import TeamUpdate
 from jaxrl_e2e.program.update import Update
-from jaxrl_e2e.training import memory
+from jaxrl_e2e.training import effects, memory
 
 
 def update(config: Config, platform: str) -> Update:
     """The update for one device that holds all members and envs."""
+    built = _update(config, platform)
+    if not config.stored:
+        effects.check(config, built)
+    return built
+
+
+def _update(config: Config, platform: str) -> Update:
     env, agent = config.env, config.agent
     if env.teams:
-        teams = {name: update(config.for_team(name), platform) for name in env.teams}
+        teams = {name: _update(config.for_team(name), platform) for name in env.teams}
         frozen = tuple(config.options.frozen_teams or ())
         return TeamUpdate.of(env, teams, frozen, config.member_settings.hyper)
     samples = config.batch_size * env.num_agents
@@ -39,9 +45,6 @@ def update(config: Config, platform: str) -> Update:
         )
     model = agent.model(env.observation_space, env.action_space, platform)
     shapes = infer_shapes(env, agent, model, list(config.member_settings.hyper))
-    if not config.stored:
-        first = {name: float(x[0]) for name, x in config.member_settings.hyper.items()}
-        optimizers.check_follows_rate(agent.with_floats(first), shapes.params)
     perf = backend.tuning_for(platform).configure(_workload(config, model, shapes))
     return Update(env, agent, model, shapes, perf, env_groups=_env_groups(config, platform, 1))
 

@@ -91,6 +91,20 @@ def test_a_parameter_with_an_effect_is_accepted(flags):
     assert config_of({"env": "CartPole-v1"} | flags).flags["env_params"]
 
 
+@pytest.mark.parametrize(
+    ("start", "flags"),
+    [
+        (rl.train, dict(initial_std=[0.5, 1.0], entropy_coef=[0.0, 0.1])),
+        (rl.train, dict(agent="dqn", obs_clip="linear(1,5)", epsilon_end=[0.0, 0.1], policy_lag=1)),
+        (rl.evolve, dict(optimizer_epsilon="uniform(1e-8,1e-5)", optimizer="sgd", generations=2)),
+    ],
+)
+def test_a_float_that_is_varied_in_vain_is_refused(start, flags):
+    name = next(name for name in flags if name != "agent")
+    with pytest.raises(rl.UsageError, match=f"never reads --{name}"):
+        start("CartPole-v1", **flags, **SHORT)
+
+
 def injected(rate):
     return optax.chain(optax.clip(9), optax.inject_hyperparams(optax.adam)(rate, eps=1e-5))
 
