@@ -59,10 +59,11 @@ def is_registered_by_user(name: str) -> bool:
 
 
 def entry_point(name: str) -> object:
-    """What builds a registered env: a class, a function, or a reference to one."""
+    """What builds an env that is not Gymnasium's own: a class, a function or a reference."""
     import gymnasium
 
-    return getattr(gymnasium.registry.get(name.rpartition(":")[2]), "entry_point", None) or name
+    bare = name.rpartition(":")[2]
+    return gymnasium.registry[bare].entry_point if is_registered_by_user(bare) else bare
 
 
 def can_render(name: str) -> bool:

@@ -39,6 +39,7 @@ class StandardEnv(ProgramEnv):
 
     given_params: Mapping[str, object] = {}
     replaced_kwargs: Collection[str] = ()
+    _mask_index: np.ndarray | None = None
 
     def __init__(self, inner: Env, options: EnvOptions):
         self.inner, self._options = inner, options
@@ -86,6 +87,14 @@ class StandardEnv(ProgramEnv):
     def scored(self) -> "StandardEnv":
         """The scored team as an env, or without teams, the whole."""
         return self if self.scored_team is None else cast(StandardEnv, self.teams[self.scored_team])
+
+    def order_masks_for(self, space: spaces.ActionSpace) -> None:
+        """From now on, give masks as a policy on this space reads them."""
+        if (index := masks.reordering(self.action_space, space)) is not None:
+            assert isinstance(space, spaces.Composite)
+            reordered = cast(spaces.Composite, copy.copy(self.action_space))
+            reordered.mask_order = space.mask_order
+            self.action_space, self._mask_index = reordered, index
 
     def check_given(self, kwargs: Collection[str], params: object) -> None:
         """Refuse env arguments and parameters that the user has just given, if they are in vain.
@@ -157,6 +166,7 @@ class StandardEnv(ProgramEnv):
             parts = jax.tree.leaves(masks.parts(self.action_space, mask))
             mask = jnp.concatenate([x.reshape(slots, -1) != 0 for x in parts], 1)
             masks.check(self.action_space, mask.shape[1])
+            mask = mask if self._mask_index is None else mask[:, self._mask_index]
         refuse_unknown("--log_info key", self.info_keys, info)
         return strongly_typed(state), TimeStep(
             observation=observation,

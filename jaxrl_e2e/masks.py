@@ -92,6 +92,16 @@ def for_head(space: ActionSpace, mask: AnyArray) -> AnyArray:
     return mask if is_sorted else mask[..., cast(Composite, space).mask_order]
 
 
+def reordering(source: ActionSpace, target: ActionSpace) -> np.ndarray | None:
+    """The index that turns a flat mask for one space into one for the same in another order.
+
+    None if their orders are the same.
+    """
+    places = np.arange(source.size)
+    index = for_head(source, places)[np.argsort(for_head(target, places))]
+    return None if (index == places).all() else index
+
+
 def leaves_no_choice(space: ActionSpace, mask: AnyArray) -> AnyArray:
     """Whether some part of the action has no legal value, for each mask along the last axis."""
     ends = np.cumsum(cast(Discrete, spaces.choices_of(space)).n.ravel())

@@ -36,7 +36,7 @@ def is_users(name: str) -> bool:
 def absolute(reference: str) -> str:
     """The same reference, valid from any working directory."""
     source, _, attr = reference.rpartition(":")
-    if not source.endswith(".py"):
+    if not source.endswith(".py") or reference.startswith(IN_MEMORY):
         return reference
     return f"{Path(source).expanduser().resolve()}:{attr}"
 

@@ -23,6 +23,7 @@ from typing import Any
 
 PROTOCOL = 4
 MASK_METHOD = "action_masks"
+_UPDATES = "update_running_mean"  # Of a normalising wrapper: whether its statistics change.
 _SPACE_FIELDS = ("low", "high", "shape", "dtype", "n", "nvec", "start", "spaces")
 _PLAIN, _NESTS = (type(None), bool, int, float, str), (list, tuple)
 
@@ -106,9 +107,11 @@ def running_normalizer(env: Any) -> str | None:
     """The name of a wrapper of Gymnasium's in the env whose statistics are still changing."""
     for name, wrapper in (("obs_rms", "NormalizeObservation"), ("return_rms", "NormalizeReward")):
         for layer in _layers(env):
-            if hasattr(layer, name) and getattr(layer, "update_running_mean", True):
+            is_one = any(cls.__name__ == wrapper for cls in layer.__class__.__mro__)
+            if is_one and getattr(layer, _UPDATES, True):
                 return wrapper
-            if _copies_have(layer, name) and any(layer.get_attr("update_running_mean")):
+            in_copies = _copies_have(layer, name) and _copies_have(layer, _UPDATES)
+            if in_copies and any(layer.get_attr(_UPDATES)):
                 return wrapper
     return None
 

@@ -46,7 +46,7 @@ class Program:
     """
 
     def __init__(
-        self, env: object, agent: object = "ppo", *, env_params: object = None, **flags: object
+        self, env: object, agent: object = None, *, env_params: object = None, **flags: object
     ):
         if refused := sorted(flags.keys() & _NOT_FOR_PROGRAM):
             fix = "Pass the seed to init()" if refused[0] == "seed" else "Use rl.train"

@@ -60,7 +60,11 @@ def _read(folder: Path) -> tuple[Json, Json, list[Json]]:
     config, summary = directory.read_config(folder), directory.read_summary(folder)
     if damage := metric_log.damage_of_run(folder, summary):
         warn(f"{damage} Those log points are left out. Restore it from a copy.")
-    return redaction.redact(config), redaction.redact(summary), list(metric_log.read_rows(folder))
+    return (
+        directory.without_secrets(config),
+        redaction.redact(summary),
+        list(metric_log.read_rows(folder)),
+    )
 
 
 def in_every_process(run_dir: Path) -> Run:

@@ -48,7 +48,13 @@ def _files_of(thing: object) -> dict[str, str]:
     reference = usercode.name_of(thing)
     if reference.startswith(usercode.IN_MEMORY):
         return {} if isinstance(thing, str) else _files_of_object(thing)
-    return _files_in(reference.rpartition(":")[0]) if usercode.is_reference(reference) else {}
+    if not usercode.is_reference(reference):
+        return {}
+    source = reference.rpartition(":")[0]
+    installed = usercode.file_hash(reference)  # What that imports is not followed.
+    return _files_in(source) or (
+        {imports.Module(source, Path()).file_name: installed} if installed else {}
+    )
 
 
 def _files_of_object(thing: object) -> dict[str, str]:

@@ -14,7 +14,7 @@ import tempfile
 from collections.abc import Collection, Iterator
 from pathlib import Path
 
-from jaxrl_e2e import redaction, usercode
+from jaxrl_e2e import redaction
 from jaxrl_e2e.config.options import CODE_FLAGS
 from jaxrl_e2e.envs import foreign
 from jaxrl_e2e.errors import UsageError
@@ -35,7 +35,7 @@ def _needs_trust(flags: Json) -> Iterator[tuple[str, str, str]]:
             yield flag, f"the Weights & Biases project {value}", "Logging to"
         elif flag == "env_python" or (foreign.UNITY in value and value != foreign.EDITOR):
             yield flag, f"the program {value}", "Running"
-        elif (":" in value or ".py" in value) and not value.startswith(usercode.IN_MEMORY):
+        elif ":" in value or ".py" in value:
             yield flag, f"the code {value}", "Importing"
 
 

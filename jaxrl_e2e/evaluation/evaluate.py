@@ -8,6 +8,7 @@ import os
 import shutil
 import sys
 from pathlib import Path
+from typing import cast
 
 import jax
 import numpy as np
@@ -279,7 +280,12 @@ def open_env(
         then, now = (", ".join(x.teams) or "one" for x in (run, env))
         raise UsageError(f"The run's teams were {then}, but {name} now has {now}.")
     for team in env.teams or [""]:
-        _check_spaces(run.teams.get(team, run).config["spaces"], env.teams.get(team, env), name)
+        trained_team, played_team = (
+            run.teams.get(team, run),
+            cast(StandardEnv, env.teams.get(team, env)),
+        )
+        _check_spaces(trained_team.config["spaces"], played_team, name)
+        played_team.order_masks_for(trained_team.model.head.space)
     return env
 
 

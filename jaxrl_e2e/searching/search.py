@@ -1,6 +1,7 @@
 """`search`: from what the user gave, through the trials, to the winner's second run."""
 
 import contextlib
+import dataclasses
 import math
 import os
 import shlex
@@ -27,7 +28,7 @@ from jaxrl_e2e.searching.space import SearchSpace, check_trials, define, reprodu
 from jaxrl_e2e.searching.study import FINISHED, RUNNING, Study
 from jaxrl_e2e.settings import Json
 from jaxrl_e2e.signals import Stopper
-from jaxrl_e2e.storage import directory, file_names, files
+from jaxrl_e2e.storage import directory, file_names, files, migrate
 from jaxrl_e2e.storage.bucket import paths as buckets
 from jaxrl_e2e.storage.directory import RunDir
 from jaxrl_e2e.streams import warn
@@ -52,6 +53,8 @@ def search(request: Request, flags: Mapping[str, object], texts: Mapping[str, st
         trust.require(stored["flags"], request.values, folder, is_trusted)
         trust.require(stored["ranges"], texts, folder, is_trusted)
     space = define(request, flags, texts, stored)
+    if folder and stored:
+        space = dataclasses.replace(space, pinned=migrate.defaults_of_search(folder, stored))
     require("optuna", "search")
     if stored and bool(stored["storage"]) != bool(space.search.storage):
         where = f"{stored['storage']}. Give --storage again" if stored["storage"] else "its folder"
@@ -135,7 +138,8 @@ def _conclude(
     best = dict(order[0]) if order and order[0]["status"] == FINISHED else None
     if best:
         best["flags"] = study.flags_of(best["trial"])
-        flags = {n: v for n, v in (space.fixed | best["flags"]).items() if n not in OPERATIONAL}
+        given = space.pinned | space.fixed | best["flags"]
+        flags = {n: v for n, v in given.items() if n not in OPERATIONAL}
         flags = redaction.redact(reproducible(flags, space), only_plain=True)
         heading = f"# Trial {best['trial']}: {study.measure} {best['score']} in the search."
         with run_dir.shared(), files.replacing(folder / BEST) as partial:

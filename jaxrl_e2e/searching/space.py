@@ -10,11 +10,12 @@ from collections.abc import Mapping
 import jax
 import numpy as np
 
-from jaxrl_e2e import locations, ranges, references, schedules, settings, usercode
+from jaxrl_e2e import locations, ranges, redaction, references, schedules, settings, usercode
 from jaxrl_e2e.agents import registry as agents
 from jaxrl_e2e.config import presets, resolve, resume, sources
 from jaxrl_e2e.config.config import Config
 from jaxrl_e2e.config.options import CODE_FLAGS, OPERATIONAL, PER_INVOCATION, Options
+from jaxrl_e2e.envs import foreign
 from jaxrl_e2e.envs import registry as envs
 from jaxrl_e2e.errors import UsageError, unknown
 from jaxrl_e2e.settings import Json, Values, setting
@@ -80,6 +81,8 @@ class SearchSpace:
         floats: Those of the ranges that are data to a trial's program.
         objects: The fixed flags that were given from Python, and of which JSON has only the names.
         trust_code: As it was given, for the runs that the trials resume or start from.
+        object_files: The hashes of `objects`, from before building an env could change their state.
+        pinned: Defaults that have changed since the first trial, as that had them.
     """
 
     search: Search
@@ -89,15 +92,23 @@ class SearchSpace:
     floats: frozenset[str] = frozenset()
     objects: Json = dataclasses.field(default_factory=dict)
     trust_code: bool | None = None
+    object_files: sources.SourceFiles = dataclasses.field(default_factory=dict)
+    pinned: Json = dataclasses.field(default_factory=dict)
 
     def source_files(self) -> sources.SourceFiles:
         """The hashes of the user's files, as they are now. A choice counts under its number."""
-        fixed = {name: self.objects.get(name, self.fixed.get(name)) for name in CODE_FLAGS}
-        found = sources.files_of({name: x for name, x in fixed.items() if x}, {})
-        for name in filter(self.ranges.__contains__, CODE_FLAGS):
-            for number, value in enumerate(self.ranges[name].values):
-                found[f"{name} {number}"] = sources.files_of({name: value}, {}).get(name, {})
-        return found
+        named = {flag: [self.fixed[flag]] for flag in CODE_FLAGS if flag in self.fixed}
+        named |= {
+            flag: list(self.ranges[flag].values) for flag in CODE_FLAGS if flag in self.ranges
+        }
+        found = {}
+        for flag, names in named.items():
+            for number, name in enumerate(names):
+                is_foreign = flag == "env" and self.fixed.get("env_python")
+                code = {flag: foreign.name_under_other_python(name) if is_foreign else name}
+                key = f"{flag} {number}" if flag in self.ranges else flag
+                found[key] = sources.files_of(code, {}).get(flag, {})
+        return found | self.object_files
 
     def resolve(self, flags: Json) -> Config:
         """The config of a trial with these flags, with its env closed."""
@@ -196,7 +207,9 @@ def define(
     if stored:
         old = stored["search"] | stored["flags"] | stored["ranges"]
         new = values | fixed | {name: str(varied[name]) for name in texts}
-        resume.check_unchanged(old, new, {*_FREE, *_LOCAL}, may_rise="trials")
+        is_replaced = redaction.replaces_secrets(old.get("env_kwargs"), new.get("env_kwargs"))
+        free = {*_FREE, *_LOCAL, *["env_kwargs"] * is_replaced}
+        resume.check_unchanged(old, new, free, may_rise="trials")
     floats = frozenset(
         name
         for name, allowed in varied.items()
@@ -209,6 +222,7 @@ def define(
         floats=floats,
         objects=objects,
         trust_code=trust_code,
+        object_files=sources.files_of({n: objects[n] for n in objects.keys() & CODE_FLAGS}, {}),
     )
     _check(space, values)
     return space

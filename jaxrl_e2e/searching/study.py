@@ -70,7 +70,8 @@ class Study:
             if theirs is None:
                 self._study.set_user_attr("identity", ours)
         for name in sorted(ours.keys() | theirs.keys()) if theirs else ():
-            if ours.get(name) != theirs.get(name):
+            is_hidden = redaction.HIDDEN in str(theirs.get(name))  # It cannot be compared.
+            if ours.get(name) != theirs.get(name) and not is_hidden:
                 raise UsageError(
                     f"The study '{search.study}' is another search: its --{name} is "
                     f"{theirs.get(name, 'left out')}. Use the same flags, or another --study."

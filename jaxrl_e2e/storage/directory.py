@@ -12,6 +12,7 @@ import filelock
 
 from jaxrl_e2e import locations, redaction, revisions
 from jaxrl_e2e.config import trust
+from jaxrl_e2e.config.options import CODE_FLAGS
 from jaxrl_e2e.errors import RunError, UsageError
 from jaxrl_e2e.settings import Json
 from jaxrl_e2e.storage import files, migrate
@@ -106,6 +107,12 @@ def read_config(folder: Path, search: bool = False) -> Json:
         raise damaged_config(folder, bad[0])
     redaction.redact(config)  # An old run may hold secrets, which are hidden from here on.
     return config if command_of(config) == "search" else migrate.config(config)
+
+
+def without_secrets(flags: Json) -> Json:
+    """Paths stay whole, since they are used again, and a secret may be a word in one."""
+    paths = flags.keys() & {*CODE_FLAGS, "run_dir", "init_from", "frozen_teams", "env_python"}
+    return redaction.redact(flags) | {name: flags[name] for name in paths}
 
 
 def trusts(folder: Path, config: Json, trust_code: bool | None) -> bool | None:

@@ -52,6 +52,16 @@ def notes(stored: Json) -> Json:
     return stored | {"flags": flags, "divisors": settings.get("observations divided by", [])}
 
 
+def defaults_of_search(folder: Path, stored: Json) -> Json:
+    """Flags that keep a search's new trials like its first, where a default has since changed."""
+    first = files.read_json(folder / "trials" / "0" / file_names.CONFIG) or {"revision": 2}
+    if first.get("revision", 0) >= 2 or stored["ranges"].keys() & {"agent", "env", "preset"}:
+        return {}
+    changed = "obs_clip", "obs_epsilon", "huber_delta", "value_min", "value_max"
+    kept = {name: first[name] for name in changed if isinstance(first.get(name), float)}
+    return kept | {"normalize_booleans": True, "pixel_epsilon": 0.0}
+
+
 def was_written_here(folder: Path, stored: Json) -> bool:
     """For a run from before signatures: whether this user saved it in this very place.
 

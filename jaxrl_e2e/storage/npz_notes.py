@@ -2,11 +2,11 @@
 
 from pathlib import Path
 
-from jaxrl_e2e import redaction, revisions, schedules
+from jaxrl_e2e import revisions, schedules
 from jaxrl_e2e.config.config import METADATA
 from jaxrl_e2e.config.options import OPERATIONAL
 from jaxrl_e2e.settings import Json
-from jaxrl_e2e.storage import metric_log, scores, weights
+from jaxrl_e2e.storage import directory, metric_log, scores, weights
 from jaxrl_e2e.storage.array_names import nested
 from jaxrl_e2e.types import ENV_PREFIX
 
@@ -33,7 +33,7 @@ def of_weights(config: Json, arrays: weights.Weights, member: int) -> Json:
     agent = config["agent"] if config.get("own_network") else config["base_agent"]
     return {
         "revision": revisions.CURRENT,
-        "flags": redaction.redact(_flags_of(config, arrays, member)),
+        "flags": directory.without_secrets(_flags_of(config, arrays, member)),
         "acts_as": agent,
         "divisors": weights.input_divisors(config),
         "source_files": config["source_files"],

@@ -8,33 +8,35 @@ from pathlib import Path
 from typing import NamedTuple
 
 import jax
-import numpy as np
 
-from jaxrl_e2e import references, schedules, settings, usercode
+from jaxrl_e2e import references, settings, usercode
 from jaxrl_e2e.backend import cluster, mesh, transfer
 from jaxrl_e2e.config import resolve, trust
 from jaxrl_e2e.config.config import Config
 from jaxrl_e2e.config.options import Options
-from jaxrl_e2e.errors import UsageError
 from jaxrl_e2e.program.sharded import ShardedProgram, abstract
-from jaxrl_e2e.program.state import State
 from jaxrl_e2e.settings import Json
 from jaxrl_e2e.storage import (
     checkpoints,
     directory,
     file_names,
     files,
-    metric_log,
-    simulator_states,
-    snapshot,
     stored_policy,
 )
-from jaxrl_e2e.storage.array_names import nested
 from jaxrl_e2e.storage.checkpoints import Checkpoint
 from jaxrl_e2e.storage.directory import RunDir
 from jaxrl_e2e.storage.metric_log import Row
 from jaxrl_e2e.streams import warn
-from jaxrl_e2e.training import announce, build, dry_run, extension, init_from, session, summary
+from jaxrl_e2e.training import (
+    announce,
+    build,
+    dry_run,
+    extension,
+    init_from,
+    resuming,
+    session,
+    summary,
+)
 from jaxrl_e2e.training.evaluation_hook import BestWeights, Evaluator
 from jaxrl_e2e.training.hooks import Callback, MakeHook, Start
 from jaxrl_e2e.training.loop import Loop
@@ -82,7 +84,7 @@ def run(
     if options.dry_run:
         dry_run.report(config, current.devices, console)
         return Outcome(None, {})
-    checkpoint = _find_checkpoint(folder, config) if folder and config.stored else None
+    checkpoint = resuming.find_checkpoint(folder, config) if folder and config.stored else None
     done = checkpoint.progress["update"] if checkpoint else 0
     if folder and done >= config.num_updates:
         result = cluster.by_leader(lambda: directory.read_summary(folder))
@@ -109,7 +111,7 @@ def run(
 
     state, progress = program.init(config.member_settings, done), Progress(shapes.metrics)
     if checkpoint:
-        state = _restored(config, state, checkpoint, shapes.metrics)
+        state = resuming.restored(config, state, checkpoint, shapes.metrics)
         progress = dataclasses.replace(Progress(**checkpoint.progress), metrics=shapes.metrics)
     elif weights:
         state = init_from.apply(state, program.update, weights)
@@ -128,44 +130,6 @@ def run(
     result = loop.run(current.stopper)
     summary.show(config, result, run_dir.path, console)
     return Outcome(run_dir.path, result, current.stopper.signal)
-
-
-def _restored(config: Config, fresh: State, checkpoint: Checkpoint, metrics: list[str]) -> State:
-    state = snapshot.restore(fresh, checkpoint, metrics, keeps_actors=config.env.is_hosted)
-    host = config.env.host
-    if not config.env.is_hosted:
-        return state
-    fits = jax.tree.leaves(state.actors)[0] is not jax.tree.leaves(fresh.actors)[0]
-    if not (fits and host.can_save):
-        return state._replace(actors=fresh.actors)
-    cluster.together(lambda: simulator_states.restore(host, checkpoint))
-    return state._replace(actors=state.actors._replace(env=fresh.actors.env))  # This run's pools.
-
-
-def _find_checkpoint(folder: Path, config: Config) -> Checkpoint | None:
-    def choose() -> tuple[int, Json, Json] | None:
-        found = checkpoints.newest_good(folder)
-        return (found.step, found.progress, found.arrays) if found else None
-
-    if not (chosen := cluster.by_leader(choose)):
-        return None
-    checkpoint = Checkpoint(
-        Path(folder) / file_names.CHECKPOINTS / str(chosen[0]), *chosen[1:], is_collective=True
-    )
-    # Training reads its floats from the checkpoint, so an edit of config.json would be ignored.
-    saved, floats = nested(checkpoint.on_host(("hyper.",)), "hyper"), config.member_settings.hyper
-    for name, values in floats.items():
-        trained = np.asarray(saved.get(name, values))
-        may_change = name in config.initial_hyper or name in schedules.scheduled(floats)
-        if not may_change and not np.array_equal(trained, values):
-            then = ",".join(map(str, dict.fromkeys(map(metric_log.shortest, trained))))
-            now = config.flags.get(name, values[0])
-            raise UsageError(
-                f"{file_names.CONFIG} has been edited: it gives {name} {now} and "
-                f"{config.num_members} members, but the run has {then} and {len(trained)}. Undo "
-                "the edit, or start anew in another --run_dir (--init_from keeps the weights)."
-            )
-    return checkpoint
 
 
 def _serialized_policies(config: Config, program: ShardedProgram) -> dict[str, bytes]:

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from jaxrl_e2e import locations, settings, usercode
 from jaxrl_e2e.agents import registry as agents
 from jaxrl_e2e.backend import cluster
-from jaxrl_e2e.config import inheritance, resolve, trust
+from jaxrl_e2e.config import inheritance, presets, resolve, trust
 from jaxrl_e2e.config.options import Options
 from jaxrl_e2e.errors import UsageError
 from jaxrl_e2e.settings import Json
@@ -90,7 +90,7 @@ def read_request(request: resolve.Request, stored: Json | None = None) -> resolv
 
     (first, flags, is_trusted), *others = cluster.by_leader(read_all) or [("", {}, None)]
     is_trusted = is_trusted if options.trust_code is None else options.trust_code
-    is_chosen = request.values.get("agent") or request.values.get("preset")
+    is_chosen = request.values.get("agent") or presets.load(options.preset or presets.NONE)
     trust.require({} if is_chosen else {"agent": flags.get("agent")}, (), first, is_trusted)
     given = resolve.read(request._replace(inherited=flags))
     trust.require({"network": given.inherited.get("network")}, (), first, is_trusted)

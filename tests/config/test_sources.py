@@ -13,7 +13,9 @@ from support import TINY, arguments, lines, write_run
 import jaxrl_e2e as rl
 from jaxrl_e2e import usercode
 from jaxrl_e2e.config import sources
+from jaxrl_e2e.config.resolve import Request
 from jaxrl_e2e.experiments import report, search
+from jaxrl_e2e.searching.space import define
 
 ENV = """
 import jax, jaxrl_e2e as rl
@@ -60,6 +62,26 @@ def test_the_files_behind_a_class_an_object_and_a_registered_name_count(monkeypa
     )
     for env in (cls, cls(), lambda: cls(), "Mine-v0"):
         assert "rules/table.py" in sources.files_of({"env": env}, {})["env"]
+
+
+def test_a_module_of_an_installed_package_counts_by_itself():
+    reference = "gymnasium.envs.toy_text.taxi:TaxiEnv"
+    usercode.load(reference)
+    assert list(sources.files_of({"env": reference}, {})["env"]) == [
+        "gymnasium/envs/toy_text/taxi.py"
+    ]
+
+
+def test_a_search_takes_neither_a_foreign_name_nor_an_objects_state_for_an_edit():
+    def space_of(**flags):
+        return define(Request(flags), {}, {"gamma": "uniform(0.5,1)"}, None)
+
+    assert space_of(env="Theirs-v0", env_python="python3").source_files() == {"env": {}}
+    built = []
+    space = space_of(env=lambda: built.append(1))
+    before = space.source_files()
+    built.append(1)
+    assert space.source_files() == before
 
 
 def test_an_edited_helper_and_another_projects_are_loaded_afresh():

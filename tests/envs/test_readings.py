@@ -72,6 +72,20 @@ def test_a_dict_of_masks_whose_owners_are_unclear_is_refused(
         make_env(kind, {"form": form})
 
 
+@pytest.mark.slow
+def test_a_policy_plays_and_resumes_on_an_env_that_declares_its_keys_in_another_order(monkeypatch):
+    flags = dict(env_kwargs={"form": "dict, dict mask"}, run_dir="r", policy_lag=1)
+    form = readings.FORMS["dict, dict mask"]
+    with monkeypatch.context() as patch:
+        patch.setattr(form, "space", gym.spaces.Dict(dict(sorted(form.space.items()))))
+        run = rl.train(readings.OnDevice, **flags, **SHORT)
+    assert set(rl.evaluate(run, episodes=4)["members"][0]["returns"]) == {1}
+    assert set(rl.rollout(run.policy(), steps=4).reward) == {1}
+    resumed = rl.train(run_dir="r", total_steps=128, devices=1).metrics
+    assert set(resumed["episode_return"].ravel()) == {1}
+    assert np.nanmax(resumed["approx_kl"]) < 1e-6
+
+
 def test_the_mask_method_can_be_ignored():
     assert not make_env(readings.with_method, {"form": "one choice"}, mask_actions=False).is_masked
 
@@ -159,6 +173,8 @@ def test_a_wrapper_whose_statistics_would_be_lost_is_refused(env, flag):
 def test_a_wrapper_with_frozen_statistics_is_accepted():
     env = cartpole(gym.wrappers.NormalizeObservation)
     env.update_running_mean = False
+    env = gym.Wrapper(env)
+    env.obs_rms = 1.0  # A user's own.
     assert make_env(lambda: env).is_hosted
 
 

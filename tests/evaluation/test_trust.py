@@ -166,6 +166,7 @@ def test_a_config_calls_nothing_of_pythons_or_ours(strangers, env):
 
 NAMED = [
     *({role: "theirs.py:A"} for role in ("env", "agent", "network", "optimizer")),
+    {"env": "<python> /../theirs.py:A"},
     {"env_python": "./theirs.py"},
     {"env": "unity/theirs.py"},
     {"env_kwargs": {"url": "https://sim.invalid/${HOME}"}},
@@ -186,6 +187,20 @@ def test_what_a_strangers_run_names_is_refused(strangers, edit):
         with pytest.raises(rl.UsageError, match=refusal):
             rl.train("CartPole-v1", init_from="r")
     assert not Path("ran").exists()
+
+
+@pytest.mark.parametrize("flags", [{}, {"preset": "none"}])
+def test_starting_from_a_strangers_weights_does_not_import_their_agent(strangers, flags):
+    edit_config("r", agent="theirs.py:A", own_network=True)
+    with pytest.raises(rl.UsageError, match="theirs.py:A, which only your own runs"):
+        rl.train("CartPole-v1", init_from="r", **flags)
+
+
+def test_a_secret_that_is_a_word_of_a_path_leaves_the_path_whole(strangers):
+    redaction.remember(["alice"])
+    edit_config("r", network="/home/alice/net.py:Net", env_kwargs={"user": "alice"})
+    config = rl.load_run("r").config
+    assert (config["network"], config["env_kwargs"]) == ("/home/alice/net.py:Net", {"user": "***"})
 
 
 @pytest.mark.parametrize("consent", [dict(trust_code=True), dict(agent="theirs.py:A")])

@@ -81,6 +81,7 @@ def test_a_search_adds_a_trial():
     after = lines("search/trials.jsonl")
     assert [row["score"] for row in after[:2]] == [row["score"] for row in before]
     assert after[2]["status"] == "finished"
+    assert rl.load_run(after[2]["run_dir"]).config["obs_clip"] == 10
 
 
 def test_exported_weights_compute_what_they_did():

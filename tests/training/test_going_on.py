@@ -44,7 +44,7 @@ def test_each_source_passes_on_what_its_weights_compute(source, capsys):
     agent = dict(folder="ppo", file="dqn", policy="sac")[source]
     run = rl.train("CartPole-v1", **UNUSUAL[agent], **SHORT)
     given = {"folder": run, "file": run.policy().export("p.npz"), "policy": run.policy()}[source]
-    program = rl.Program("CartPole-v1", None, init_from=given)
+    program = rl.Program("CartPole-v1", init_from=given)
     far = np.float32([[1, -2, 3, 9], [0, 0, 0.1, 0]])
     np.testing.assert_allclose(
         program.policy(program.init()).value(far), run.policy().value(far), 1e-5
