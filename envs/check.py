@@ -193,9 +193,13 @@ def _inspect(
             )
         if not np.isfinite(x).all():
             faults[path] = f"The {path} holds NaN or infinity."
+            return
+        outside = f"The {path} runs from {x.min():.4g} to {x.max():.4g}, outside {space}."
+        if isinstance(space, spaces.Discrete):
+            if spaces.out_of_range(space, x).any():
+                faults[path] = outside
         elif ((x < low - 1e-5 * abs(low)) | (x > high + 1e-5 * abs(high))).any():
-            found = faults if isinstance(space, spaces.Discrete) else warnings
-            found[path] = f"The {path} runs from {x.min():.4g} to {x.max():.4g}, outside {space}."
+            warnings[path] = outside
 
     spaces.map_leaves(observation, env.observation_space, timesteps.observation)
     if not np.isfinite(timesteps.reward[1:][~timesteps.done[:-1]]).all():

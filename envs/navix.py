@@ -3,6 +3,7 @@
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from jaxrl_e2e import revisions, spaces
@@ -45,14 +46,19 @@ class NavixEnv(DeviceEnv):
 
     def reset_one(self, key: Array) -> tuple[Tree, TimeStep]:
         state = self.env.reset(jax.random.key_data(key))
-        return state, TimeStep(state.observation)
+        return state, TimeStep(self._observation(state))
 
     def step_one(self, state: Tree, action: Array, key: Array) -> tuple[Tree, TimeStep]:
         state = self.env._step(state, action)  # `step` would also compute a reset every time.
         terminated, truncated = state.step_type == _TERMINATION, state.step_type == _TRUNCATION
         return state, TimeStep(
-            state.observation, state.reward, terminated, truncated, info=state.info
+            self._observation(state), state.reward, terminated, truncated, info=state.info
         )
+
+    def _observation(self, state: Tree) -> Array:
+        """KeyCorridor's locked door is -2, which Navix stores in a byte without a sign."""
+        has_codes = isinstance(self.observation_space, spaces.Discrete)
+        return state.observation.astype(jnp.int8) if has_codes else state.observation
 
     def render_one(self, state: Tree) -> Array:
         return jax.jit(require("navix", "suites").observations.rgb)(state.state)

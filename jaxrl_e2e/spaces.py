@@ -287,9 +287,11 @@ def with_world_state(observation: Nest, world: Nest) -> Nest:
 
 
 def out_of_range(space: Discrete, x: AnyArray) -> AnyArray:
-    """Whether each of a batch of values lies outside the space."""
-    outside = (x < space.low.astype(np.int32)) | (x > space.high.astype(np.int32))
-    return outside.any(tuple(range(-len(space.shape), 0)))
+    """For each element, whether the network could not tell its value from others.
+
+    Many envs mean "none" by the value just below the space. That has a code of its own: all zeros.
+    """
+    return (x < space.low.astype(np.int32) - 1) | (x > space.high.astype(np.int32))
 
 
 def check_in_range(space: Space, observation: Nest) -> None:
@@ -297,7 +299,7 @@ def check_in_range(space: Space, observation: Nest) -> None:
 
     def check(path: str, part: Leaf, x: AnyArray) -> None:
         if isinstance(part, Discrete) and isinstance(x, np.ndarray):
-            outside = x[(x < part.low) | (x > part.high)]
+            outside = x[out_of_range(part, x)]
             if outside.size:
                 raise UsageError(f"The {path} holds {outside[0]}, outside {part}. {OUTSIDE_SPACE}")
 

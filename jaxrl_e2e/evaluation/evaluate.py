@@ -127,8 +127,9 @@ def play(run: trained.Trained, options: Options, flags: Evaluation, device: jax.
             video.record(env, run, int(chosen[0]), flags.greedy, options.seed, steps, video_path)
 
     with contextlib.closing(open_env(run, options, source, env_options)) as env:
-        now = sources.files_of({"env": source}, {})
-        if options.env is None and (edited := sources.edited(run.config["source_files"], now)):
+        is_stored = options.env is None and isinstance(source, str)
+        now = sources.files_of({"env": source}, {}) if is_stored else {}
+        if edited := sources.edited(run.config["source_files"], now):
             warn(f"The env has changed since the run last started, in {' and '.join(edited)}.")
         agent, model, members = run.policies
         player_arguments = agent, model, flags.greedy, flags.max_episode_steps, device.platform

@@ -24,7 +24,7 @@ def find(
         found[NO_LEGAL_ACTION] = valid & is_empty
     observed = jax.tree.leaves(trajectory.inputs.observation)
     outside = [
-        spaces.out_of_range(space, x)
+        spaces.out_of_range(space, x).reshape(*valid.shape, -1).any(-1)
         for space, x in zip(spaces.leaves(env.observation_space), observed, strict=True)
         if isinstance(space, spaces.Discrete)
     ]

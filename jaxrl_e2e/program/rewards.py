@@ -113,7 +113,9 @@ def scaler(agent: Agent, moments: dict[str, Moments]) -> RewardScaler | None:
         return None
     returns, steps = jax.tree.map(jnp.asarray, (moments[RETURNS], moments[STEPS]))
     assert steps.largest is not None
-    scale = jnp.minimum(returns.scale(), LARGEST_REWARD / steps.largest)
+    # Until the first reward, every scale learns the same. A large one reports values near zero.
+    epsilon = jnp.where(steps.largest > 0, 0.0, 1e-8)
+    scale = jnp.minimum(returns.scale(epsilon), LARGEST_REWARD / steps.largest)
     if agent.value_range is not None and returns.largest is not None:
         low, high = agent.value_range
         bound = min(-low, high) if low < 0 < high else max(-low, high)

@@ -52,7 +52,7 @@ class Lottery(Pays):
 
 AGENTS = {
     "ppo": dict(agent="ppo", rollout_length=16),
-    "impala": dict(agent="impala"),
+    "impala": dict(agent="impala", total_steps=40_000),
     "pqn": dict(agent="pqn", rollout_length=8, num_envs=16),
     "dqn": dict(agent="dqn"),
     "dqn with atoms": dict(agent="dqn", num_atoms=21, n_step=1),
@@ -68,7 +68,7 @@ def slow_but(first, cases):
 def test_the_best_action_and_its_value_are_found_at_any_offset_and_scale(name):
     cases = dict(env_params={"case": list(range(len(OFFSETS_AND_SCALES)))}, devices=1)
     small = dict(hidden_sizes="16", learning_rate=5e-3, total_steps=8000)
-    run = rl.train(Pays(), **AGENTS[name], **cases, **small)
+    run = rl.train(Pays(), **small | AGENTS[name], **cases)
     for member, (offset, scale) in enumerate(OFFSETS_AND_SCALES):
         policy = run.policy(member)
         assert policy.act([0.0]) == 3, (offset, scale)

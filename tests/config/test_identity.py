@@ -143,7 +143,8 @@ def test_init_from_warns_of_settings_that_change_what_weights_compute(source, ca
     assert "was trained with" not in capsys.readouterr().err
     rl.train(**flags, activation="relu", obs_clip=1)
     warnings = capsys.readouterr().err
-    assert "--activation tanh, but this run has relu" in warnings and "--obs_clip 10" in warnings
+    assert "--activation tanh, but this run has relu" in warnings
+    assert "--obs_clip null, but this run has 1" in warnings
 
 
 @pytest.mark.parametrize(("part", "value"), [("kernel", np.nan), ("mean.high", 1e300)])

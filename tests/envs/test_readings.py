@@ -219,9 +219,16 @@ def test_a_discrete_observation_outside_its_space_is_an_error_everywhere():
     with pytest.raises(rl.UsageError, match=outside):
         rl.rollout(run.policy(), Climbs(3), steps=8)
     with pytest.raises(rl.UsageError, match=outside):
-        run.policy().act({"level": [0, -1]})
+        run.policy().act({"level": [0, -2]})
+    assert len(set(run.policy().value({"level": [-1, 0, 1, 2]}))) == 4  # -1 means none.
     program = rl.Program(Climbs(3), **TINY)
     assert program.update(program.init())[1]["env_fault"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["jumanji/TSP-v1", "navix/Navix-KeyCorridorS3R1-v0"])
+def test_a_suites_value_for_none_is_no_mistake(name):
+    assert rl.train(name, **SHORT).summary["status"] == "finished"
 
 
 def test_a_python_env_that_starts_outside_its_space_is_refused_before_the_compile():
