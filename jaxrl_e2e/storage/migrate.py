@@ -57,8 +57,9 @@ def defaults_of_search(folder: Path, stored: Json) -> Json:
     first = files.read_json(folder / "trials" / "0" / file_names.CONFIG) or {"revision": 2}
     if first.get("revision", 0) >= 2 or stored["ranges"].keys() & {"agent", "env", "preset"}:
         return {}
-    changed = "obs_clip", "obs_epsilon", "huber_delta", "value_min", "value_max"
-    kept = {name: first[name] for name in changed if isinstance(first.get(name), float)}
+    changed = ["obs_clip", "obs_epsilon", "huber_delta", "value_min", "value_max"]
+    changed += "normalize_obs", "normalize_reward"
+    kept = {name: first[name] for name in changed if isinstance(first.get(name), float | bool)}
     return kept | {"normalize_booleans": True, "pixel_epsilon": 0.0}
 
 

@@ -75,6 +75,35 @@ def test_the_best_action_and_its_value_are_found_at_any_offset_and_scale(name):
         assert policy.value([0.0]) == pytest.approx(offset + 3 * scale, abs=scale), (offset, scale)
 
 
+class Sensor(rl.DeviceEnv):
+    """It reads 1000 or 1001. A step pays 101 if the action is low or high to match, else 100."""
+
+    observation_space, time_limit = rl.Box(-np.inf, np.inf, (1,)), 20
+
+    def __init__(self, action_space):
+        self.action_space = action_space
+
+    def reset_one(self, key):
+        is_high = jax.random.bernoulli(key)
+        return is_high, rl.TimeStep(1000.0 + is_high[None])
+
+    def step_one(self, was_high, action, key):
+        is_high, timestep = self.reset_one(key)
+        return is_high, timestep._replace(reward=100.0 + (was_high == (action.sum() > 0)))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("agent", "actions"),
+    [*((x, rl.Discrete(2)) for x in ("dqn", "pqn", "sac")), ("sac", rl.Box(-1, 1, (1,)))],
+    ids=str,
+)
+def test_default_presets_see_a_small_change_in_large_readings(agent, actions):
+    steps = 40_000 if agent == "pqn" else 6000
+    policy = rl.train(Sensor(actions), agent, total_steps=steps, hidden_sizes="16").policy()
+    assert (policy.act([[1000.0], [1001.0]]).ravel() > 0).tolist() == [False, True]
+
+
 @pytest.mark.slow
 def test_a_rare_large_reward_counts_in_full_for_dqn():
     flags = dict(hidden_sizes="8", gradient_steps=1 / 32, minibatch_size=512, epsilon_end=1.0)
