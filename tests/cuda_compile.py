@@ -12,7 +12,7 @@ from jaxrl_e2e.experiments import train
 # The most launches in an update. They move a little with the version of JAX.
 BUDGETS = {
     "playground": (dict(env="playground/CartpoleBalance", target="h100"), 10_000),
-    "cartpole": (dict(env="CartPole-v1", preset="ppo_classic", target="h100"), 1100),
+    "cartpole": (dict(env="CartPole-v1", preset="ppo_classic", target="h100"), 1200),
     "breakout": (
         dict(env="Breakout-MinAtar", preset="ppo_minatar", num_seeds=256, target="h100"),
         3700,

@@ -268,7 +268,8 @@ def _build(
     code = {"env": options.env, "agent": agent_code, "network": agent.network}
     code["optimizer"] = agent.optimizer
     arguments = {"env_kwargs": values["env_kwargs"], "env_params": env_params}
-    own = {*explicit, *given.inherited, "preset"}
+    inherited = _unusual(given.inherited, base, given.agent_class)
+    own = {*explicit, *inherited, "preset"}
     timeline = (stored or {}).get("extended_timeline")
     config = Config(
         options=options,
@@ -280,7 +281,7 @@ def _build(
         sources=sources.hash_objects(code, arguments),
         source_files=sources.files_of(code, arguments),
         original_note="" if stored else envs.original_note(given.values.get("env")),
-        inherited=_unusual(given.inherited, base, given.agent_class),
+        inherited=inherited,
         extension=schedules.Timeline(**timeline) if timeline else None,
     )
     _check_limits(config)
