@@ -95,7 +95,7 @@ def test_a_parameter_with_an_effect_is_accepted(flags):
     ("start", "flags"),
     [
         (rl.train, dict(initial_std=[0.5, 1.0], entropy_coef=[0.0, 0.1])),
-        (rl.train, dict(agent="dqn", obs_clip="linear(1,5)", epsilon_end=[0.0, 0.1], policy_lag=1)),
+        (rl.train, dict(agent="dqn", obs_clip="linear(1,5)", normalize_obs=False, policy_lag=1)),
         (rl.evolve, dict(optimizer_epsilon="uniform(1e-8,1e-5)", optimizer="sgd", generations=2)),
     ],
 )

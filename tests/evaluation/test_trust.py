@@ -181,7 +181,8 @@ def test_what_a_strangers_run_names_is_refused(strangers, edit):
     with pytest.raises(rl.UsageError, match=refusal):
         rl.train(run_dir="r", total_steps=128)
     if edit.keys() <= {"env", "env_python", "env_kwargs"}:
-        with pytest.raises(rl.UsageError, match=refusal):
+        is_object = edit.get("env", "").startswith(usercode.IN_MEMORY)
+        with pytest.raises(rl.UsageError, match="as an object" if is_object else refusal):
             evaluate.main(["--run_dir=r"])
     if "network" in edit:
         with pytest.raises(rl.UsageError, match=refusal):
