@@ -91,7 +91,9 @@ def simulator_in(file):
 
 def start_trainer(script, *arguments):
     """A process whose script can `build` envs, given their interpreter and their factory."""
-    start = "import sys; from jaxrl_e2e.envs.host import remote\n"
+    start = "import signal, sys; from jaxrl_e2e.envs.host import remote\n"
+    # A shell's background job inherits an ignored SIGINT.
+    start += "signal.signal(signal.SIGINT, signal.default_int_handler)\n"
     start += "build = remote.Builder(*sys.argv[1:3])"
     command = [sys.executable, "-c", f"{start}\n{script}", *map(str, arguments)]
     return subprocess.Popen(command, stdin=subprocess.PIPE)
