@@ -10,7 +10,7 @@ import time
 import psutil
 
 import jaxrl_e2e as rl
-from jaxrl_e2e.storage.checkpoints import Saver
+from jaxrl_e2e.storage.saver import Saver
 
 minutes, saves, memory = float(sys.argv[1]) if sys.argv[1:] else 10.0, [], {}
 save, began = Saver.save, time.monotonic()
