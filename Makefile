@@ -45,7 +45,8 @@ cuda: .venv-cuda/.installed
 
 # It installs nothing, so it needs no network. BUILD.md says what must be there.
 gpu:
-	$(firstword $(wildcard .venv-cuda/bin/python) $(PYTHON)) benchmarks/gpu.py
+	PYTHONPATH="$(CURDIR):$$PYTHONPATH" \
+		$(firstword $(wildcard .venv-cuda/bin/python) $(PYTHON)) benchmarks/gpu.py $(ONLY:%=--only=%)
 
 gpu-rehearsal: $(VENV)/.installed-dev
 	$(BIN)/python benchmarks/gpu.py --rehearsal

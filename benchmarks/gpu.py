@@ -1,10 +1,11 @@
-"""On a machine with a card: the device tests and the benchmark, as one table in gpu.md.
+"""On a machine with a card: the device tests and the benchmark, as tables in gpu.md.
 
-    python benchmarks/gpu.py [--rehearsal]
+    python benchmarks/gpu.py [--rehearsal] [--only=tests|speed]
 
-It installs nothing, and stops after ten minutes with what it has. Tests and compilations run at
-once, and fill a cache. Then each workload is timed alone. A rehearsal does the same on the CPU, at
-tiny sizes, and may take longer.
+It installs nothing, prints each row as it comes, and ends within ten minutes. A command that hangs
+or crashes loses only its own cell. The tests run at once. Each workload is then compiled and timed
+alone, since XLA chooses kernels by timing them. A rehearsal does the same on the CPU, at tiny
+sizes, and may take longer.
 """
 
 import argparse
@@ -26,7 +27,8 @@ from jaxrl_e2e.config import presets
 from jaxrl_e2e.errors import UsageError
 
 ROOT = Path(__file__).absolute().parent.parent
-SECONDS = 585
+SECONDS = 570
+SECONDS_PER_COMMAND = 170
 # The flags of each workload, and the env steps of one seed that Rejax is timed on.
 WORKLOADS = {
     "CartPole, 1 seed": (dict(env="CartPole-v1", preset="ppo_classic"), 512_000),
@@ -58,63 +60,70 @@ class Failed(Exception):
 
 
 class Runner:
-    """Runs commands until a deadline, in one folder that also holds the compilation cache."""
+    """Runs commands until a deadline, in a scratch folder."""
 
     def __init__(self, folder, is_rehearsal):
         self.folder, self.is_rehearsal = Path(folder), is_rehearsal
-        self.deadline = time.monotonic() + SECONDS * (3 if is_rehearsal else 1)
-        self.environment = os.environ | {
-            # In the folder itself, the cache's `jaxrl_e2e` would be imported in place of ours.
-            "XDG_CACHE_HOME": str(self.folder / "cache"),
-            "XLA_PYTHON_CLIENT_PREALLOCATE": "false",
-            "JAX_PLATFORMS": "cpu" if is_rehearsal else "cuda,cpu",
-        }
+        self.patience = 3 if is_rehearsal else 1
+        self.deadline = time.monotonic() + SECONDS * self.patience
 
-    def output_of(self, *command, given=""):
+    def output_of(self, *command, cache, given=""):
+        """`cache` names the compilation cache that the command uses."""
+        environment = os.environ | {
+            "XDG_CACHE_HOME": str(self.folder / f"cache_of_{cache}"),
+            "XLA_PYTHON_CLIENT_PREALLOCATE": "false",
+            "JAX_PLATFORMS": "cpu" if self.is_rehearsal else "cuda,cpu",
+            "PYTHONPATH": os.pathsep.join(sys.path[1:]),
+        }
+        seconds = min(self.deadline - time.monotonic(), SECONDS_PER_COMMAND * self.patience)
+        if seconds <= 0:
+            raise Failed("out of time")
         pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
         process = subprocess.Popen(
-            command,
-            cwd=self.folder,
-            env=self.environment,
-            text=True,
-            start_new_session=True,
-            **pipes,
+            command, cwd=self.folder, env=environment, text=True, start_new_session=True, **pipes
         )
+        outcome = "failed"
         try:
-            output, errors = process.communicate(given, max(self.deadline - time.monotonic(), 0))
+            output, errors = process.communicate(given, seconds)
         except subprocess.TimeoutExpired:
-            raise Failed("out of time") from None
+            outcome = "out of time"
+            os.killpg(process.pid, signal.SIGKILL)
+            output, errors = process.communicate()
         finally:
             if process.poll() is None:
                 os.killpg(process.pid, signal.SIGKILL)
-                process.wait()
         if process.returncode:
             print(output[-3000:], errors[-3000:], sep="\n", file=sys.stderr)
-            raise Failed("failed")
+            raise Failed(outcome)
         return output
 
-    def pytest(self, *arguments):
-        options = "-q", "--noconftest", "-p", "no:cacheprovider", "--tb=short"
-        return self.output_of(sys.executable, "-m", "pytest", *options, *arguments)
-
     def test(self, name):
-        self.pytest(f"{ROOT}/tests/on_device.py::{name}")
-        return "passed"
+        options = "-q", "--noconftest", "-p", "no:cacheprovider", "--tb=short"
+        path = f"{ROOT}/tests/on_device.py::{name}"
+        output = self.output_of(sys.executable, "-m", "pytest", *options, path, cache="tests")
+        return "passed" if " passed" in output else "skipped"
+
+    def test_names(self):
+        options = "-q", "--noconftest", "-p", "no:cacheprovider", "--collect-only"
+        path = ROOT / "tests/on_device.py"
+        listing = self.output_of(sys.executable, "-m", "pytest", *options, path, cache="tests")
+        return re.findall(r"on_device.py::(test\S+)", listing)
 
     def flags_of(self, workload):
         flags = WORKLOADS[workload][0]
         seeds = (presets.load(flags["preset"]) | flags).get("num_seeds", 1)
         return flags | TINY | dict(num_seeds=min(seeds, 2)) if self.is_rehearsal else flags
 
-    def benchmark(self, workload, seconds):
+    def benchmark(self, workload, candidates):
         out = self.folder / f"{list(WORKLOADS).index(workload)}.json"
-        flags = self.flags_of(workload) | dict(devices=1, seconds=seconds, out=out)
+        flags = self.flags_of(workload) | dict(devices=1, candidates=candidates, out=out)
+        flags["seconds"] = 0.01 if self.is_rehearsal else 1
         words = [
             f"--{name}={'x'.join(map(str, x)) if isinstance(x, list) else x}"
             for name, x in flags.items()
         ]
         module = "jaxrl_e2e.experiments.benchmark"
-        self.output_of(sys.executable, "-m", module, "--candidates", *words)
+        self.output_of(sys.executable, "-m", module, *words, cache="speed")
         return json.loads(out.read_text())[0]
 
     def rejax(self, workload):
@@ -128,8 +137,31 @@ class Runner:
         flags = DEFAULTS | presets.load(flags["preset"]) | flags
         flags["total_steps"] = 64 if self.is_rehearsal else steps
         command = own if own.exists() else sys.executable, ROOT / "benchmarks/side_rejax.py"
-        rounds = self.output_of(*command, json.dumps(flags), given="\n\n")
-        return json.loads(rounds.splitlines()[-1])["rate"]
+        rounds = self.output_of(*command, json.dumps(flags), cache="rejax", given="\n\n")
+        return json.loads(rounds.splitlines()[-1])
+
+
+class Page:
+    """Markdown that is printed, and written to a file if there is one, line by line."""
+
+    def __init__(self, path):
+        self.path, self.lines, self.has_failure = path, [], False
+
+    def add(self, line):
+        print(line, flush=True)
+        self.lines.append(line)
+        if self.path:
+            self.path.write_text("\n".join([*self.lines, ""]), "utf-8")
+
+    def start_table(self, *header):
+        self.add("")
+        self.add_row(*header)
+        self.add_row(*["---"] * len(header))
+
+    def add_row(self, *cells):
+        self.has_failure |= any(cell in ("failed", "out of time") for cell in cells)
+        texts = (f"{cell:,.0f}" if isinstance(cell, float) else cell for cell in cells)
+        self.add(f"| {' | '.join(texts)} |")
 
 
 def attempt(function, *arguments):
@@ -140,54 +172,60 @@ def attempt(function, *arguments):
         return str(failure)
 
 
-def row_of(workload, ours, rejax, candidates):
-    def cell(speed):
-        return f"{speed:,.0f}" if isinstance(speed, float) else speed or "failed"
-
-    if isinstance(ours, str):
-        return [workload, ours, *[""] * len(candidates), cell(rejax), ""]
-    speed = ours["steps_per_second"]
-    ratio = f"{speed / rejax:.2f}" if isinstance(rejax, float) else ""
-    others = (ours["candidates"][name] for name in candidates)
-    return [workload, *map(cell, (speed, *others, rejax)), ratio]
-
-
-def measure(runner, candidates):
-    """The rows of the table, and the name of the device."""
-    listing = runner.pytest("--collect-only", ROOT / "tests/on_device.py")
-    tests = re.findall(r"on_device.py::(test\S+)", listing)
+def run_tests(runner, page):
+    page.start_table("Test", "Outcome")
     with concurrent.futures.ThreadPoolExecutor(resources.usable_cores()) as threads:
-        outcomes = threads.map(lambda name: attempt(runner.test, name), tests)
-        threads.map(lambda name: attempt(runner.benchmark, name, 0.01), WORKLOADS)
-    seconds = 0.01 if runner.is_rehearsal else 1.5
-    ours = {name: attempt(runner.benchmark, name, seconds) for name in WORKLOADS}
-    rows = [row_of(name, x, attempt(runner.rejax, name), candidates) for name, x in ours.items()]
-    blank = [""] * (len(candidates) + 2)
-    rows += [[f"`{name}`", outcome, *blank] for name, outcome in zip(tests, outcomes, strict=True)]
-    kinds = (x["device_kind"] for x in ours.values() if not isinstance(x, str))
-    return rows, next(kinds, "No device answered")
+        names = {threads.submit(attempt, runner.test, x): x for x in runner.test_names()}
+        for test in concurrent.futures.as_completed(names):
+            page.add_row(f"`{names[test]}`", test.result())
+
+
+def time_workloads(runner, page, candidates):
+    page.start_table("Steps/s", "Default", *candidates, "Seconds of compiling")
+    ours = {}
+    for name in WORKLOADS:
+        result = attempt(runner.benchmark, name, True)
+        if isinstance(result, str):  # A candidate may have been the cause.
+            result = attempt(runner.benchmark, name, False)
+        if isinstance(result, str):
+            page.add_row(name, result, *[""] * (len(candidates) + 1))
+            continue
+        ours[name] = result["steps_per_second"]
+        others = (result["candidates"].get(x) or "failed" for x in candidates)
+        page.add_row(name, ours[name], *others, result["compile_seconds"])
+    page.start_table("Rejax", "Steps/s", "Seconds of compiling", "Default ÷ Rejax")
+    for name, speed in ours.items():
+        result = attempt(runner.rejax, name)
+        if isinstance(result, str):
+            page.add_row(name, result, "", "")
+        else:
+            page.add_row(name, result["rate"], result["compile"], f"{speed / result['rate']:.2f}")
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rehearsal", action="store_true")
-    is_rehearsal, began = parser.parse_args().rehearsal, time.monotonic()
+    parser.add_argument("--only", choices=("tests", "speed"))
+    arguments, began = parser.parse_args(), time.monotonic()
     try:
-        platform, _ = hardware.find_devices("cpu" if is_rehearsal else "gpu")
+        platform, _ = hardware.find_devices("cpu" if arguments.rehearsal else "gpu")
     except UsageError as error:
         sys.exit(f"Error: {str(error).partition(' To do without')[0]}")
-    candidates = list(xla_options.CANDIDATES[platform])
+    page = Page(None if arguments.rehearsal else ROOT / "gpu.md")
+    if arguments.rehearsal:
+        page.add("# A rehearsal on the CPU, at tiny sizes")
+    else:
+        query = ["nvidia-smi", "--query-gpu=name", "--format=csv,noheader", "--id=0"]
+        page.add(f"# {subprocess.check_output(query, text=True).strip()}")
     with tempfile.TemporaryDirectory() as folder:
-        rows, device = measure(Runner(folder, is_rehearsal), candidates)
-    header = ["Steps/s, or the outcome", "Default", *candidates, "Rejax", "Default ÷ Rejax"]
-    lines = [f"| {' | '.join(row)} |" for row in (header, ["---"] * len(header), *rows)]
-    title = f"{device}{', a rehearsal at tiny sizes' if is_rehearsal else ''}"
-    details = f"JAX {importlib.metadata.version('jax')}, {time.monotonic() - began:.0f} s in all."
-    text = "\n".join([f"# {title}", "", details, "", *lines, ""])
-    print(text)
-    if not is_rehearsal:
-        (ROOT / "gpu.md").write_text(text, "utf-8")
-    sys.exit(any(cell in ("failed", "out of time") for row in rows for cell in row))
+        runner = Runner(folder, arguments.rehearsal)
+        if arguments.only != "speed":
+            run_tests(runner, page)
+        if arguments.only != "tests":
+            time_workloads(runner, page, list(xla_options.CANDIDATES[platform]))
+    seconds = time.monotonic() - began
+    page.add(f"\nJAX {importlib.metadata.version('jax')}, {seconds:.0f} s in all.")
+    sys.exit(page.has_failure)
 
 
 if __name__ == "__main__":

@@ -2,6 +2,7 @@
 
 import operator
 from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager
 from typing import Any, TypeAlias
 
 import jax
@@ -17,6 +18,11 @@ PhysicsModel: TypeAlias = Any  # MJX's model, or Brax's system, which extends it
 # From a model and a batch of keys to a batch of models, and the axes of its batched fields.
 Randomizer = Callable[[PhysicsModel, Array], tuple[PhysicsModel, PhysicsModel]]
 _RESETTING_WRAPPERS = ("brax.envs.wrappers.training", "mujoco_playground._src.wrapper")
+
+
+def _full_precision() -> AbstractContextManager[None]:
+    """An accelerator's default keeps 10 bits or fewer in a product, too few for contact physics."""
+    return jax.default_matmul_precision("highest")
 
 
 def without_training_wrappers(env: RawEnv) -> RawEnv:
@@ -104,12 +110,14 @@ class RobotEnv(DeviceEnv):
     def reset_one(self, key: Array) -> tuple[Tree, TimeStep]:
         model_key, key = jax.random.split(key)
         randomized = self._randomize(model_key)
-        state = self._simulator(randomized).reset(jax.random.key_data(key))
+        with _full_precision():
+            state = self._simulator(randomized).reset(jax.random.key_data(key))
         return (state, randomized), TimeStep(state.obs)
 
     def step_one(self, state: Tree, action: Array, key: Array) -> tuple[Tree, TimeStep]:
         before, randomized = jax.tree.map(lambda x: x, state)  # `step` changes its dicts in place.
-        after = self._simulator(randomized).step(before, action)
+        with _full_precision():
+            after = self._simulator(randomized).step(before, action)
         is_done = after.done > 0  # In some tasks that means that the physics gave NaN.
         reward = jnp.where(is_done & ~jnp.isfinite(after.reward), 0.0, after.reward)
         return (after, randomized), TimeStep(after.obs, reward, is_done, info=after.metrics)

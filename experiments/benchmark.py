@@ -12,7 +12,7 @@ import dataclasses
 import jax
 
 from jaxrl_e2e import settings
-from jaxrl_e2e.backend import cluster, devices, mesh, xla_options
+from jaxrl_e2e.backend import cluster, devices, mesh, resources, xla_options
 from jaxrl_e2e.backend.tuning import CompilerOptions
 from jaxrl_e2e.config import resolve
 from jaxrl_e2e.config.options import Options
@@ -111,7 +111,7 @@ def _measure(
     config, platform = resolve.resolve(given, fills_accelerator=True), chosen[0].platform
     is_asked = platform == "gpu" if flags.candidates is None else flags.candidates
     candidates = xla_options.CANDIDATES.get(platform, {}) if is_asked and is_first else {}
-    with contextlib.closing(config.env):
+    with contextlib.closing(config.env), resources.explaining_exhaustion():
         program = build.program(config, chosen)
         timing = profile.measure(
             config, program, flags.seconds, is_first, flags.trace if is_first else None, candidates

@@ -1,6 +1,8 @@
 """Checks of the default device against the CPU. `make gpu` runs each in a process of its own."""
 
+import os
 import signal
+import subprocess
 from pathlib import Path
 
 import flax.linen as nn
@@ -8,7 +10,7 @@ import jax
 import numpy as np
 import pytest
 from jax.flatten_util import ravel_pytree
-from support import TINY, config_of, finish, hashes, launch, probe, rows, wait_for
+from support import TINY, config_of, finish, hashes, launch, probe, rows, summary, wait_for
 
 import jaxrl_e2e as rl
 from jaxrl_e2e.networks.heads import linear
@@ -22,6 +24,9 @@ CASES = {
     "sac": dict(env="Pendulum-v1", agent="sac", warmup_steps=0, gradient_steps=0.125),
     "pqn": dict(env=probe("Maze"), agent="pqn"),
 }
+needs_card = pytest.mark.skipif(
+    os.environ.get("JAX_PLATFORMS") == "cpu", reason="A CPU's memory cannot be capped."
+)
 
 
 @pytest.fixture(autouse=True)
@@ -68,11 +73,18 @@ def test_ppo_learns_cartpole():
 
 def test_a_killed_run_resumes_exactly_and_can_be_evaluated_while_it_lives():
     flags = dict(env=probe("Drift"), deterministic=True, total_steps="1B", log_every=32_000, **TINY)
-    process = launch(**flags, run_dir="killed", checkpoint_secs=0.5)
+    # With over half of the card taken, a second process fails unless it asks only for its needs.
+    greedy = os.environ | {"XLA_PYTHON_CLIENT_MEM_FRACTION": "0.55"}
+    del greedy["XLA_PYTHON_CLIENT_PREALLOCATE"]
+    process = launch(**flags, environment=greedy, run_dir="killed", checkpoint_secs=0.5)
     try:
         wait_for(Path("killed/newest_checkpoint.json").exists, process, 300)
-        status, output = finish(launch("evaluate", run_dir="killed", episodes=4), 300)
-        assert status == 0 and process.poll() is None, output
+        guest = launch("evaluate", environment=greedy, run_dir="killed", episodes=4)
+        status, output = finish(guest, 300)
+        assert status == 0, output
+        assert "CPU" not in output
+        assert "MEMORY" not in output
+        assert process.poll() is None
     finally:
         process.send_signal(signal.SIGKILL)
         finish(process)
@@ -80,3 +92,35 @@ def test_a_killed_run_resumes_exactly_and_can_be_evaluated_while_it_lives():
     for name in ("killed", "whole"):
         rl.train(**flags, run_dir=name, callback=lambda rows: rows[0]["step"] >= end)
     assert hashes("killed") == hashes("whole") and rows("killed") == rows("whole")
+
+
+def test_a_host_env_may_compute_with_jax():
+    flags = dict(env_workers=0, total_steps=640, devices=1, **TINY)
+    assert rl.train(probe("PythonWithJax"), **flags).summary["status"] == "finished"
+
+
+def on_small_card(gigabytes):
+    """The environment of a process that takes this much of the card at once, and no more."""
+    query = ["nvidia-smi", "--query-gpu=memory.total", "--format=csv,noheader,nounits", "--id=0"]
+    total = float(subprocess.check_output(query)) * 2**20
+    return os.environ | {
+        "XLA_PYTHON_CLIENT_PREALLOCATE": "true",
+        "XLA_PYTHON_CLIENT_MEM_FRACTION": str(gigabytes * 1e9 / total),
+    }
+
+
+@needs_card
+def test_a_state_of_over_half_the_memory_resumes():
+    flags = dict(env="CartPole-v1", agent="dqn", replay_size="30M", run_dir="run", **TINY)
+    for steps in (640, 1280):
+        status, output = finish(launch(environment=on_small_card(1.5), **flags, total_steps=steps))
+        assert status == 0, output
+    assert summary("run")["steps"] == 1280
+
+
+@needs_card
+def test_running_out_of_memory_is_explained():
+    status, output = finish(launch(environment=on_small_card(1.5), env=probe("Hungry"), **TINY))
+    assert status == 2, output
+    assert "too little free memory" in output
+    assert "Traceback" not in output

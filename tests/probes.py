@@ -1,7 +1,9 @@
 """On-device envs whose answers are known."""
 
+import gymnasium as gym
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 import jaxrl_e2e as rl
 
@@ -172,6 +174,32 @@ class Counter(rl.DeviceEnv):
     def step_one(self, state, action, key):
         state = state + jnp.array([1, 0])
         return state, rl.TimeStep(state, state[0], state[0] == state[1])
+
+
+class Hungry(rl.DeviceEnv):
+    """Each env's state takes half a gigabyte."""
+
+    observation_space, action_space = rl.Box(0, 9, (1,)), rl.Discrete(2)
+    time_limit = 5
+
+    def reset_one(self, key):
+        return jax.random.uniform(key, (2**27,)), rl.TimeStep(jnp.zeros(1))
+
+    def step_one(self, state, action, key):
+        return state + action, rl.TimeStep(state.mean()[None], 1.0)
+
+
+class PythonWithJax(gym.Env):
+    """A host env that computes with `jnp`, and must be given the CPU for it."""
+
+    observation_space, action_space = gym.spaces.Box(-9, 9, (1,)), gym.spaces.Discrete(2)
+
+    def reset(self, *, seed=None, options=None):
+        return np.zeros(1, np.float32), {}
+
+    def step(self, action):
+        observation = jnp.cos(jnp.full(1, action, jnp.float32))
+        return np.asarray(observation), 1.0, False, True, {}
 
 
 class Hidden(rl.DeviceEnv):

@@ -25,6 +25,8 @@ from jaxrl_e2e.training import build
 TESTS = Path(__file__).parent
 EXAMPLES = TESTS.parent / "examples"
 BINARY = str(Path(sys.executable).with_name("jaxrl-e2e"))
+# What the binary does, also where the package is not installed.
+COMMAND = sys.executable, "-P", "-m", "jaxrl_e2e.experiments.main"
 UNITY_PYTHON, GYM_PYTHON = (TESTS.parent / f".venv-{x}/bin/python" for x in ("unity", "gym"))
 TINY = dict(num_envs=4, rollout_length=8, hidden_sizes="8")
 
@@ -73,7 +75,7 @@ def arguments(flags):
 
 def launch(command="train", prefix=(), environment=None, **flags):
     return subprocess.Popen(
-        [*prefix, BINARY, command, *arguments(flags)],
+        [*prefix, *COMMAND, command, *arguments(flags)],
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
         text=True,

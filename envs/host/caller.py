@@ -62,7 +62,9 @@ class Caller:
         """
         requests = self._requests = queue.SimpleQueue()
         interrupt = None
-        with concurrent.futures.ThreadPoolExecutor(1) as thread, watchdog:
+        # An env that uses `jnp` must keep off the accelerator, which is waiting for that env.
+        on_cpu = jax.default_device(jax.local_devices(backend="cpu")[0])
+        with concurrent.futures.ThreadPoolExecutor(1) as thread, watchdog, on_cpu:
             job = thread.submit(lambda: jax.block_until_ready(program()))
             job.add_done_callback(lambda _: requests.put(None))
             while not job.done():

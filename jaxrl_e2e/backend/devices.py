@@ -68,7 +68,7 @@ def use(placement: Placement, is_guest: bool = False) -> Iterator[list[jax.Devic
     if not has_started():
         (_start_as_guest if is_guest else _start)(placement)
     cluster.check_joined(placement)
-    with _cached_compilations():
+    with _cached_compilations(), resources.explaining_exhaustion():
         yield _choose(placement)
 
 

@@ -3,11 +3,13 @@
 import contextlib
 import math
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import jax
 import psutil
+
+from jaxrl_e2e.errors import UsageError, first_line
 
 CGROUP = Path("/sys/fs/cgroup")
 
@@ -46,6 +48,20 @@ def memory_per_device(devices: Sequence[jax.Device]) -> float:
         return (devices[0].memory_stats() or {}).get("bytes_limit", math.inf)
     limits = _limits("memory.max") + _limits("memory/memory.limit_in_bytes")
     return min([psutil.virtual_memory().total, *(int(words[0]) for words in limits)]) / len(devices)
+
+
+@contextlib.contextmanager
+def explaining_exhaustion() -> Iterator[None]:
+    """Turn XLA's error for a device that has run out of memory into one with the remedy."""
+    try:
+        yield
+    except (jax.errors.JaxRuntimeError, ValueError) as error:
+        if isinstance(error, UsageError) or "RESOURCE_EXHAUSTED" not in str(error):
+            raise
+        raise UsageError(
+            f'The device has too little free memory: "{first_line(error)[:200]}". Lower '
+            "--num_envs, --num_seeds or --replay_size, or stop other programs that use the device."
+        ) from error
 
 
 def cache_folder() -> Path:
