@@ -24,7 +24,7 @@ from pathlib import Path
 
 from jaxrl_e2e.backend import hardware, resources, xla_options
 from jaxrl_e2e.config import presets
-from jaxrl_e2e.errors import UsageError
+from jaxrl_e2e.system.errors import UsageError
 
 ROOT = Path(__file__).absolute().parent.parent
 SECONDS = 570

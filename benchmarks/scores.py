@@ -13,8 +13,8 @@ import numpy as np
 
 import jaxrl_e2e as rl
 from jaxrl_e2e.evaluation.statistics import iqm_band
-from jaxrl_e2e.formatting import count, number
 from jaxrl_e2e.storage.scores import measure_of
+from jaxrl_e2e.system.formatting import count, number
 
 EXAMPLES = Path(__file__).absolute().parent.parent / "examples"
 ORBITS = EXAMPLES / "constellation"

@@ -8,7 +8,7 @@ from turns import FLAGS, serve  # First: it may confine the process to one core.
 import jax
 
 import jaxrl_e2e as rl
-from jaxrl_e2e.backend import costs
+from jaxrl_e2e.backend.analysis import costs
 from jaxrl_e2e.config import resolve
 from jaxrl_e2e.envs import resets
 from jaxrl_e2e.training import build

@@ -4,9 +4,9 @@ from pathlib import Path
 
 from jaxrl_e2e.agents.registry import AGENTS
 from jaxrl_e2e.config.options import Options
+from jaxrl_e2e.core.settings import describe
 from jaxrl_e2e.experiments import benchmark, breed, check_env, command, evaluate, export, report
 from jaxrl_e2e.searching.space import Search
-from jaxrl_e2e.settings import describe
 from jaxrl_e2e.training.population.evolve import Evolution
 
 INTRO = """# Flags

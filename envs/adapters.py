@@ -5,13 +5,13 @@ import inspect
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from jaxrl_e2e import usercode
-from jaxrl_e2e.envs import brax, gymnax, jaxmarl, jumanji, navix, pgx, playground
+from jaxrl_e2e.core.types import Env
 from jaxrl_e2e.envs.host import python
 from jaxrl_e2e.envs.host.simulators import Factory
 from jaxrl_e2e.envs.options import EnvOptions
-from jaxrl_e2e.errors import UsageError, refuse_unknown
-from jaxrl_e2e.types import Env
+from jaxrl_e2e.envs.suites import brax, gymnax, jaxmarl, jumanji, navix, pgx, playground
+from jaxrl_e2e.system import usercode
+from jaxrl_e2e.system.errors import UsageError, refuse_unknown
 
 CLIPPING = "reward_clipping"  # An argument of ALE's vector env, and on by default.
 _ADAPTERS: dict[str, Callable[[Any, EnvOptions], Env]] = {  # By the package of a base class.

@@ -9,12 +9,12 @@ import jax
 import numpy as np
 from jax import lax
 
-from jaxrl_e2e import masks, spaces
 from jaxrl_e2e.backend.rewrites import with_cpu_rewrites
+from jaxrl_e2e.core import masks, spaces
+from jaxrl_e2e.core.types import Array, ProgramEnv, TimeStep, Tree
 from jaxrl_e2e.networks import images
 from jaxrl_e2e.program import faults as env_faults
 from jaxrl_e2e.program.stagger import random_action
-from jaxrl_e2e.types import Array, ProgramEnv, TimeStep, Tree
 
 _BLOCK = 32  # Steps per call; memory does not grow with the length of the check.
 _LARGEST_PIXEL = 32  # Convolutions barely learn from larger inputs.

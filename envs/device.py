@@ -12,13 +12,13 @@ import numpy as np
 from jax import lax
 from jax.typing import DTypeLike
 
-from jaxrl_e2e import masks, spaces
 from jaxrl_e2e.backend import tuning
+from jaxrl_e2e.core import masks, spaces
+from jaxrl_e2e.core.types import Array, Env, PerSlot, TimeStep, Tree
 from jaxrl_e2e.envs import repeat
 from jaxrl_e2e.envs.params import Variation
-from jaxrl_e2e.errors import refuse_unknown
 from jaxrl_e2e.program.members import select_envs
-from jaxrl_e2e.types import Array, Env, PerSlot, TimeStep, Tree
+from jaxrl_e2e.system.errors import refuse_unknown
 
 _PARAMS_STREAM = 2**31  # Far from the parts of `split(key)`, which a reset may use.
 

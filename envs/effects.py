@@ -7,13 +7,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxrl_e2e import schedules, spaces, usercode
-from jaxrl_e2e.backend import dataflow
+from jaxrl_e2e.backend.analysis import dataflow
+from jaxrl_e2e.core import schedules, spaces
+from jaxrl_e2e.core.types import Array, Tree
 from jaxrl_e2e.envs import params as env_params
 from jaxrl_e2e.envs.device import DeviceEnv
-from jaxrl_e2e.errors import UsageError
 from jaxrl_e2e.networks.images import input_divisor
-from jaxrl_e2e.types import Array, Tree
+from jaxrl_e2e.system import usercode
+from jaxrl_e2e.system.errors import UsageError
 
 
 def check_traceable(env: DeviceEnv, variation: env_params.Variation) -> None:

@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
-from jaxrl_e2e import revisions
+from jaxrl_e2e.core import revisions
 
 
 @dataclasses.dataclass(frozen=True)

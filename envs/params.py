@@ -8,11 +8,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxrl_e2e import ranges, schedules
-from jaxrl_e2e.errors import UsageError, refuse_unknown
-from jaxrl_e2e.ranges import Range
-from jaxrl_e2e.settings import Setting
-from jaxrl_e2e.types import Array
+from jaxrl_e2e.core import ranges, schedules
+from jaxrl_e2e.core.ranges import Range
+from jaxrl_e2e.core.settings import Setting
+from jaxrl_e2e.core.types import Array
+from jaxrl_e2e.system.errors import UsageError, refuse_unknown
 
 ONE_RUN_EACH = (
     "Give it one value. To compare several, use `jaxrl-e2e search --grid` with "

@@ -7,11 +7,14 @@ import re
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
-from jaxrl_e2e import references, usercode
-from jaxrl_e2e.envs import (
-    adapters,
+from jaxrl_e2e.core import references
+from jaxrl_e2e.core.types import Env
+from jaxrl_e2e.envs import adapters, teams
+from jaxrl_e2e.envs.options import EnvOptions
+from jaxrl_e2e.envs.suites import (
     brax,
     craftax,
+    envpool,
     foreign,
     gymnasium,
     gymnax,
@@ -21,13 +24,10 @@ from jaxrl_e2e.envs import (
     pettingzoo,
     pgx,
     playground,
-    teams,
 )
-from jaxrl_e2e.envs.host import envpool
-from jaxrl_e2e.envs.options import EnvOptions
 from jaxrl_e2e.envs.wrappers import StandardEnv
-from jaxrl_e2e.errors import RunError, Stopped, UsageError, install_hint, unknown
-from jaxrl_e2e.types import Env
+from jaxrl_e2e.system import usercode
+from jaxrl_e2e.system.errors import RunError, Stopped, UsageError, install_hint, unknown
 
 
 class Suite(NamedTuple):

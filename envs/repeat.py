@@ -11,8 +11,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jaxrl_e2e.core.types import Array, Env, TimeStep, Tree
 from jaxrl_e2e.program.members import select_envs
-from jaxrl_e2e.types import Array, Env, TimeStep, Tree
 
 Stepped = tuple[Tree, TimeStep]
 

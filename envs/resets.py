@@ -10,9 +10,9 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxrl_e2e.backend import costs
+from jaxrl_e2e.backend.analysis import costs
+from jaxrl_e2e.core.types import Array, Tree
 from jaxrl_e2e.envs.device import DeviceEnv
-from jaxrl_e2e.types import Array, Tree
 
 
 class PerStep(NamedTuple):

@@ -11,11 +11,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxrl_e2e import padding, spaces
+from jaxrl_e2e.core import padding, spaces
+from jaxrl_e2e.core.types import Array, Env, TimeStep, Tree
 from jaxrl_e2e.envs.options import EnvOptions
 from jaxrl_e2e.envs.wrappers import StandardEnv, standardize
-from jaxrl_e2e.errors import UsageError, refuse_unknown
-from jaxrl_e2e.types import Array, Env, TimeStep, Tree
+from jaxrl_e2e.system.errors import UsageError, refuse_unknown
 
 MOST_TEAMS = 32  # Each is compiled on its own.
 

@@ -11,19 +11,19 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
 
-from jaxrl_e2e import masks, revisions, spaces
 from jaxrl_e2e.agents.checks import strongly_typed
+from jaxrl_e2e.core import masks, revisions, spaces
+from jaxrl_e2e.core.types import Array, Env, PerSlot, ProgramEnv, TimeStep, Tree
 from jaxrl_e2e.envs import effects, repeat, resets
 from jaxrl_e2e.envs import params as env_params
 from jaxrl_e2e.envs.device import DeviceEnv
-from jaxrl_e2e.envs.gymnax import GymnaxEnv
 from jaxrl_e2e.envs.options import EnvOptions
-from jaxrl_e2e.errors import UsageError, refuse_unknown
+from jaxrl_e2e.envs.suites.gymnax import GymnaxEnv
 from jaxrl_e2e.networks import frames
 from jaxrl_e2e.program import faults
 from jaxrl_e2e.program.members import select_envs
 from jaxrl_e2e.program.metrics import ACHIEVEMENT
-from jaxrl_e2e.types import Array, Env, PerSlot, ProgramEnv, TimeStep, Tree
+from jaxrl_e2e.system.errors import UsageError, refuse_unknown
 
 
 class StandardEnv(ProgramEnv):

@@ -11,19 +11,20 @@ import dataclasses
 
 import jax
 
-from jaxrl_e2e import settings
 from jaxrl_e2e.backend import cluster, devices, mesh, resources, xla_options
 from jaxrl_e2e.backend.tuning import CompilerOptions
 from jaxrl_e2e.config import resolve
 from jaxrl_e2e.config.options import Options
-from jaxrl_e2e.errors import UsageError
+from jaxrl_e2e.core import settings
+from jaxrl_e2e.core.settings import Json, setting
 from jaxrl_e2e.experiments import command
-from jaxrl_e2e.formatting import count, table
-from jaxrl_e2e.settings import Json, setting
 from jaxrl_e2e.storage import directory, files
-from jaxrl_e2e.streams import warn
-from jaxrl_e2e.training import announce, build, local_processes, profile
-from jaxrl_e2e.training.console import Console
+from jaxrl_e2e.system.errors import UsageError
+from jaxrl_e2e.system.formatting import count, table
+from jaxrl_e2e.system.streams import warn
+from jaxrl_e2e.training import build, local_processes, profile
+from jaxrl_e2e.training.output import announce
+from jaxrl_e2e.training.output.console import Console
 
 CLEAR_GAIN = 1.05  # A smaller one may be noise.
 KNEE = 0.9  # The knee is the smallest size with this share of the best speed.

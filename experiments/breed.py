@@ -8,7 +8,7 @@ any flags of `train` that you give. An agent's float may be a range, as in `evol
 as --name=value.
 """
 
-from jaxrl_e2e import ranges, settings
+from jaxrl_e2e.core import ranges, settings
 from jaxrl_e2e.experiments import command
 from jaxrl_e2e.training.population.breed import Breeding, breed
 

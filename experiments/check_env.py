@@ -10,19 +10,20 @@ import dataclasses
 import statistics
 from typing import cast
 
-from jaxrl_e2e import settings
 from jaxrl_e2e.backend import devices
 from jaxrl_e2e.config import resolve
 from jaxrl_e2e.config.options import Options
-from jaxrl_e2e.envs import check, foreign
+from jaxrl_e2e.core import settings
+from jaxrl_e2e.core.settings import setting
+from jaxrl_e2e.envs import check
 from jaxrl_e2e.envs import registry as envs
+from jaxrl_e2e.envs.suites import foreign
 from jaxrl_e2e.envs.wrappers import StandardEnv
-from jaxrl_e2e.errors import RunError, UsageError
 from jaxrl_e2e.experiments import command
-from jaxrl_e2e.formatting import count, number, table
 from jaxrl_e2e.networks import torsos
-from jaxrl_e2e.settings import setting
-from jaxrl_e2e.streams import warn
+from jaxrl_e2e.system.errors import RunError, UsageError
+from jaxrl_e2e.system.formatting import count, number, table
+from jaxrl_e2e.system.streams import warn
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

@@ -10,13 +10,14 @@ from collections.abc import Callable, Mapping, Sequence
 import jax
 from absl import app, flags, logging
 
-from jaxrl_e2e import redaction, settings, streams, usercode
 from jaxrl_e2e.backend import cluster
 from jaxrl_e2e.config import flagfiles, resolve
 from jaxrl_e2e.config.options import Options
-from jaxrl_e2e.envs import gymnax
-from jaxrl_e2e.errors import RunError, Stopped, UsageError, unknown
-from jaxrl_e2e.settings import Setting
+from jaxrl_e2e.core import settings
+from jaxrl_e2e.core.settings import Setting
+from jaxrl_e2e.envs.suites import gymnax
+from jaxrl_e2e.system import redaction, streams, usercode
+from jaxrl_e2e.system.errors import RunError, Stopped, UsageError, unknown
 
 FINISHED, FAILED, BAD_INPUT, STOPPED = 0, 1, 2, 75
 _HELP = {"--help", "-h", "-help", "--helpshort", "--helpfull"}

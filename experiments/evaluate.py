@@ -10,8 +10,8 @@ The run may still be training.
 
 import dataclasses
 
-from jaxrl_e2e import settings
 from jaxrl_e2e.config.options import Options
+from jaxrl_e2e.core import settings
 from jaxrl_e2e.evaluation.evaluate import TRAINING_FLAGS, Evaluation, evaluate
 from jaxrl_e2e.experiments import command
 

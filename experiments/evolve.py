@@ -8,7 +8,7 @@ float may be a range, within which it mutates: 'uniform(LOW,HIGH)', 'loguniform(
 'choice(A,B,...)'. --total_steps counts one member's steps over all generations.
 """
 
-from jaxrl_e2e import ranges
+from jaxrl_e2e.core import ranges
 from jaxrl_e2e.experiments import command
 from jaxrl_e2e.training import local_processes
 from jaxrl_e2e.training.population.evolve import Evolution, evolve

@@ -7,8 +7,8 @@ The ONNX file takes raw observations in a batch of any size, and first gives the
 `train --init_from` takes the .npz.
 """
 
-from jaxrl_e2e import settings
 from jaxrl_e2e.backend import devices
+from jaxrl_e2e.core import settings
 from jaxrl_e2e.evaluation.export import Export, export
 from jaxrl_e2e.experiments import command
 

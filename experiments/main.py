@@ -5,8 +5,8 @@ import importlib
 import sys
 
 import jaxrl_e2e
-from jaxrl_e2e.errors import unknown
-from jaxrl_e2e.subprocesses import GC_THRESHOLD
+from jaxrl_e2e.system.errors import unknown
+from jaxrl_e2e.system.subprocesses import GC_THRESHOLD
 
 COMMANDS = {
     "train": "Train one or many members, or resume a run",

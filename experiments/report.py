@@ -6,9 +6,9 @@
 The page needs no network. Runs that differ only in their seeds are pooled.
 """
 
-from jaxrl_e2e import settings
 from jaxrl_e2e.backend import devices
 from jaxrl_e2e.config import flagfiles
+from jaxrl_e2e.core import settings
 from jaxrl_e2e.experiments import command
 from jaxrl_e2e.report.report import Report, report
 

@@ -9,8 +9,8 @@ It takes the flags of `train`. Any that shapes learning may be a range: 'uniform
 The same command resumes a search, or joins it from another machine.
 """
 
-from jaxrl_e2e import ranges
 from jaxrl_e2e.backend import devices
+from jaxrl_e2e.core import ranges
 from jaxrl_e2e.experiments import command
 from jaxrl_e2e.searching.search import search
 from jaxrl_e2e.searching.space import Search

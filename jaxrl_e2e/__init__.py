@@ -22,16 +22,16 @@ if TYPE_CHECKING:
     from jaxrl_e2e.api.program import Program
     from jaxrl_e2e.api.runs import Run, load_run, load_runs
     from jaxrl_e2e.api.training import evolve, search, train
+    from jaxrl_e2e.core.schedules import linear
+    from jaxrl_e2e.core.settings import setting
+    from jaxrl_e2e.core.spaces import Box, Discrete
+    from jaxrl_e2e.core.types import Env, Inputs, Prediction, Shard, TimeStep, Trajectory
     from jaxrl_e2e.envs.device import DeviceEnv
-    from jaxrl_e2e.errors import RunError, UsageError
     from jaxrl_e2e.evaluation.policy import Policy, load_policy
     from jaxrl_e2e.networks.model import Model
     from jaxrl_e2e.networks.torsos import Torso
     from jaxrl_e2e.program.moments import Moments
-    from jaxrl_e2e.schedules import linear
-    from jaxrl_e2e.settings import setting
-    from jaxrl_e2e.spaces import Box, Discrete
-    from jaxrl_e2e.types import Env, Inputs, Prediction, Shard, TimeStep, Trajectory
+    from jaxrl_e2e.system.errors import RunError, UsageError
 
 __version__ = "0.1.0"
 __all__ = [
@@ -91,15 +91,15 @@ _MODULES = {
     "api.runs": ["Run", "load_run", "load_runs"],
     "api.training": ["evolve", "search", "train"],
     "envs.device": ["DeviceEnv"],
-    "errors": ["RunError", "UsageError"],
+    "system.errors": ["RunError", "UsageError"],
     "evaluation.policy": ["Policy", "load_policy"],
     "networks.model": ["Model"],
     "networks.torsos": ["Torso"],
     "program.moments": ["Moments"],
-    "schedules": ["linear"],
-    "settings": ["setting"],
-    "spaces": ["Box", "Discrete"],
-    "types": ["Env", "Inputs", "Prediction", "Shard", "TimeStep", "Trajectory"],
+    "core.schedules": ["linear"],
+    "core.settings": ["setting"],
+    "core.spaces": ["Box", "Discrete"],
+    "core.types": ["Env", "Inputs", "Prediction", "Shard", "TimeStep", "Trajectory"],
 }
 
 

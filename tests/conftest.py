@@ -7,7 +7,7 @@ import tempfile
 import psutil
 import pytest
 
-from jaxrl_e2e.subprocesses import GC_THRESHOLD
+from jaxrl_e2e.system.subprocesses import GC_THRESHOLD
 
 gc.set_threshold(GC_THRESHOLD)
 os.environ.setdefault("JAX_NUM_CPU_DEVICES", "4")

@@ -10,24 +10,8 @@ from support import TESTS
 import jaxrl_e2e as rl
 
 PACKAGE = TESTS.parent / "jaxrl_e2e"
-LAYERS = ["redaction", "revisions", "formatting", "streams", "errors", "imports", "usercode"]
-LAYERS += ["locations", "schedules"]
-LAYERS += [
-    "settings",
-    "references",
-    "ranges",
-    "fingerprints",
-    "signals",
-    "spaces",
-    "masks",
-    "padding",
-    "types",
-    "subprocesses",
-    "backend",
-    "networks",
-]
-LAYERS += ["agents", "program", "envs", "config", "storage", "evaluation", "training", "searching"]
-LAYERS += ["report", "api", "experiments"]
+LAYERS = ["system", "core", "backend", "networks", "agents", "program", "envs", "config", "storage"]
+LAYERS += ["evaluation", "training", "searching", "report", "api", "experiments"]
 
 
 def test_every_module_has_a_layer():
@@ -37,7 +21,7 @@ def test_every_module_has_a_layer():
 
 @pytest.mark.parametrize("layer", LAYERS)
 def test_a_layer_imports_only_those_before_it(layer):
-    paths = list((PACKAGE / layer).resolve().rglob("*.py")) or [PACKAGE / f"{layer}.py"]
+    paths = (PACKAGE / layer).resolve().rglob("*.py")
     nodes = (node for path in paths for node in ast.walk(ast.parse(path.read_bytes())))
     imported = {
         f"{node.module}.{alias.name}".split(".")[1]

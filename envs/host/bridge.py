@@ -12,10 +12,10 @@ from jax import lax
 from jaxrl_e2e import backend
 from jaxrl_e2e.backend.cpu import LARGEST_CALLBACK_ARGUMENT
 from jaxrl_e2e.backend.tuning import HostFunction
+from jaxrl_e2e.core.types import Array, ProgramEnv, TimeStep, Tree
 from jaxrl_e2e.envs.host.buffers import Buffers, Column, Layout
 from jaxrl_e2e.envs.host.handle import DEPENDENCY_BIT, OpenPool, SimulatorHost
 from jaxrl_e2e.envs.options import EnvOptions
-from jaxrl_e2e.types import Array, ProgramEnv, TimeStep, Tree
 
 
 class HostState(NamedTuple):

@@ -9,8 +9,8 @@ from typing import Any, Protocol
 import numpy as np
 from numpy.typing import DTypeLike
 
-from jaxrl_e2e import spaces
-from jaxrl_e2e.padding import Padding
+from jaxrl_e2e.core import spaces
+from jaxrl_e2e.core.padding import Padding
 
 
 class Column:

@@ -12,7 +12,7 @@ from typing import NamedTuple, TypeVar
 
 import jax
 
-from jaxrl_e2e.signals import Watchdog
+from jaxrl_e2e.system.signals import Watchdog
 
 _Result = TypeVar("_Result")
 

@@ -12,11 +12,12 @@ import jax
 import numpy as np
 from numpy.typing import ArrayLike
 
-from jaxrl_e2e import redaction, signals, spaces
+from jaxrl_e2e.core import spaces
+from jaxrl_e2e.core.types import Host, Tree
 from jaxrl_e2e.envs.host.buffers import Buffers, Column, Layout, Pool
 from jaxrl_e2e.envs.host.caller import Caller
-from jaxrl_e2e.errors import RunError, Stopped, UsageError
-from jaxrl_e2e.types import Host, Tree
+from jaxrl_e2e.system import redaction, signals
+from jaxrl_e2e.system.errors import RunError, Stopped, UsageError
 
 DEPENDENCY_BIT = 1 << 30  # Of a pool's number. It orders the program's work, and is ignored here.
 _STALL_SECONDS = 5.0  # For the watchdog to interrupt a step that has timed out.

@@ -5,13 +5,13 @@ from typing import Any
 
 import numpy as np
 
-from jaxrl_e2e import masks, spaces
+from jaxrl_e2e.core import masks, spaces
+from jaxrl_e2e.core.padding import AgentSpaces, Padding
 from jaxrl_e2e.envs.host import simulators
 from jaxrl_e2e.envs.host.buffers import Layout
 from jaxrl_e2e.envs.host.simulators import PythonEnv
 from jaxrl_e2e.envs.options import EnvOptions
-from jaxrl_e2e.errors import UsageError
-from jaxrl_e2e.padding import AgentSpaces, Padding
+from jaxrl_e2e.system.errors import UsageError
 
 ALL = "__all__"  # The key of a flag that ends the episode for every agent.
 _COMMON = ("common", "__common__")  # Keys beside the agents', for what concerns them all.

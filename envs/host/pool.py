@@ -14,12 +14,12 @@ from typing import TypeVar
 import cloudpickle
 import numpy as np
 
-from jaxrl_e2e import redaction, subprocesses
 from jaxrl_e2e.envs.host import worker
 from jaxrl_e2e.envs.host.buffers import Buffers, Layout
 from jaxrl_e2e.envs.host.handle import PoolRequest
 from jaxrl_e2e.envs.host.simulators import Factory, Limit
-from jaxrl_e2e.errors import RunError
+from jaxrl_e2e.system import redaction, subprocesses
+from jaxrl_e2e.system.errors import RunError
 
 _STARTING = {byte: what for what, byte in worker.STARTING.items()}
 _IMPORT_SECONDS = 60.0  # Beyond the timeout, for a worker's imports.

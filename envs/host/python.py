@@ -8,15 +8,16 @@ from typing import TypeVar
 
 import cloudpickle
 
-from jaxrl_e2e import signals, spaces, usercode
+from jaxrl_e2e.core import spaces
 from jaxrl_e2e.envs.host import multiagent, rehearsal, remote, simulators, turns, vector, wire
 from jaxrl_e2e.envs.host.bridge import HostBridge
 from jaxrl_e2e.envs.host.buffers import Layout
 from jaxrl_e2e.envs.host.pool import LocalPool, ProcessPool
 from jaxrl_e2e.envs.host.simulators import Factory, Limit, PythonEnv
 from jaxrl_e2e.envs.options import EnvOptions
-from jaxrl_e2e.errors import RunError, UsageError
-from jaxrl_e2e.streams import warn
+from jaxrl_e2e.system import signals, usercode
+from jaxrl_e2e.system.errors import RunError, UsageError
+from jaxrl_e2e.system.streams import warn
 
 _TIME_LIMITS = ("max_episode_steps", "max_cycles")
 _Result = TypeVar("_Result")

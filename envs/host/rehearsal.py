@@ -4,12 +4,12 @@ from collections.abc import Callable
 
 import numpy as np
 
-from jaxrl_e2e import masks, padding, spaces
+from jaxrl_e2e.core import masks, padding, spaces
 from jaxrl_e2e.envs.host import vector
 from jaxrl_e2e.envs.host.buffers import Buffers, Column, Layout
 from jaxrl_e2e.envs.host.multiagent import MultiAgent
 from jaxrl_e2e.envs.host.simulators import Info, PythonEnv, SingleAgent, Writer
-from jaxrl_e2e.errors import UsageError
+from jaxrl_e2e.system.errors import UsageError
 
 # For a vector env that does not say when it resets: the most steps, and the ends that are enough.
 _MOST_STEPS, _ENOUGH_ENDS = 2048, 16

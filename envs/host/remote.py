@@ -19,9 +19,9 @@ from typing import IO, Any, cast
 
 import psutil
 
-from jaxrl_e2e import subprocesses
 from jaxrl_e2e.envs.host import wire
-from jaxrl_e2e.errors import RunError, UsageError
+from jaxrl_e2e.system import subprocesses
+from jaxrl_e2e.system.errors import RunError, UsageError
 
 # The adapters catch these to learn what an env offers.
 _PASSED_ON = {x.__name__: x for x in (AttributeError, NotImplementedError, TypeError)}

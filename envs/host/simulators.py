@@ -8,10 +8,11 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from jaxrl_e2e import masks, spaces, usercode
+from jaxrl_e2e.core import masks, spaces
 from jaxrl_e2e.envs.host import wire
 from jaxrl_e2e.envs.host.buffers import Buffers, Layout
-from jaxrl_e2e.errors import UsageError
+from jaxrl_e2e.system import usercode
+from jaxrl_e2e.system.errors import UsageError
 
 PythonEnv: TypeAlias = Any  # Gymnasium's API, or a multi-agent one. It need not subclass anything.
 Info: TypeAlias = Mapping[str, Any]

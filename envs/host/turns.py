@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from jaxrl_e2e import masks, spaces
+from jaxrl_e2e.core import masks, spaces
 from jaxrl_e2e.envs.host.simulators import Info, PythonEnv
-from jaxrl_e2e.errors import UsageError
+from jaxrl_e2e.system.errors import UsageError
 
 PLAYER = "jaxrl_e2e.player"  # The key of `TimeStep.player` in the info.
 # Nothing in the API says what kind of game an env is, so PettingZoo's own are known by name.

@@ -7,12 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from jaxrl_e2e import masks, spaces
+from jaxrl_e2e.core import masks, spaces
 from jaxrl_e2e.envs.host import simulators, wire
 from jaxrl_e2e.envs.host.buffers import Buffers, Column, Layout
 from jaxrl_e2e.envs.host.simulators import Factory, Info, PythonEnv
 from jaxrl_e2e.envs.options import EnvOptions
-from jaxrl_e2e.errors import UsageError
+from jaxrl_e2e.system.errors import UsageError
 
 # Keys of the info: `TimeStep.waiting`, and after a reset, the envs that have yet to begin.
 WAITING, ABSENT = "jaxrl_e2e.waiting", "jaxrl_e2e.absent"

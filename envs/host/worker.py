@@ -19,14 +19,15 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxrl_e2e import redaction, signals, spaces, subprocesses, usercode
+from jaxrl_e2e.core import spaces
 from jaxrl_e2e.envs.host import wire
 from jaxrl_e2e.envs.host.buffers import Buffers, Layout
 from jaxrl_e2e.envs.host.multiagent import MultiAgent
 from jaxrl_e2e.envs.host.repeat import Repeat
 from jaxrl_e2e.envs.host.simulators import Factory, PythonEnv, SingleAgent, Writer
 from jaxrl_e2e.envs.host.vector import VectorBatch
-from jaxrl_e2e.errors import UsageError
+from jaxrl_e2e.system import redaction, signals, subprocesses, usercode
+from jaxrl_e2e.system.errors import UsageError
 
 STEP, RESET, CALL, DONE, FAILED = b"s", b"r", b"c", b"d", b"f"
 STARTING = {"constructor": b"1", "reset": b"2"}

@@ -9,14 +9,10 @@ from typing import Any, ClassVar, Self
 import flax.linen as nn
 import jax.numpy as jnp
 
-from jaxrl_e2e import revisions, schedules, settings, spaces, usercode
 from jaxrl_e2e.agents import minibatches
-from jaxrl_e2e.errors import UsageError, refuse_unknown, unknown
-from jaxrl_e2e.networks import images, memory, torsos
-from jaxrl_e2e.networks.heads import Head, head_for
-from jaxrl_e2e.networks.model import Model
-from jaxrl_e2e.settings import setting
-from jaxrl_e2e.types import (
+from jaxrl_e2e.core import revisions, schedules, settings, spaces
+from jaxrl_e2e.core.settings import setting
+from jaxrl_e2e.core.types import (
     Array,
     Clock,
     Env,
@@ -27,6 +23,11 @@ from jaxrl_e2e.types import (
     Trajectory,
     Tree,
 )
+from jaxrl_e2e.networks import images, memory, torsos
+from jaxrl_e2e.networks.heads import Head, head_for
+from jaxrl_e2e.networks.model import Model
+from jaxrl_e2e.system import usercode
+from jaxrl_e2e.system.errors import UsageError, refuse_unknown, unknown
 
 Diagnostics = dict[str, Array]
 PER_SLOT = "per_slot"  # The entry of an agent's state of which every slot has its own.

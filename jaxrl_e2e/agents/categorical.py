@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxrl_e2e.types import Array
+from jaxrl_e2e.core.types import Array
 
 
 def atoms(low: float, high: float, count: int) -> Array:

@@ -6,8 +6,8 @@ import jax
 import jax.numpy as jnp
 
 from jaxrl_e2e.agents.base import Agent, Diagnostics
-from jaxrl_e2e.errors import UsageError
-from jaxrl_e2e.types import Array, Inputs, Minibatches, Tree
+from jaxrl_e2e.core.types import Array, Inputs, Minibatches, Tree
+from jaxrl_e2e.system.errors import UsageError
 
 
 def _refuse(agent: Agent, method: str, expected: str, got: Tree) -> NoReturn:

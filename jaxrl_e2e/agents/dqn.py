@@ -11,12 +11,21 @@ from jaxrl_e2e.agents import categorical
 from jaxrl_e2e.agents.base import Diagnostics
 from jaxrl_e2e.agents.epsilon_greedy import EpsilonGreedy
 from jaxrl_e2e.agents.off_policy import OffPolicyAgent, Transitions
-from jaxrl_e2e.errors import UsageError
+from jaxrl_e2e.core.settings import setting
+from jaxrl_e2e.core.types import (
+    Array,
+    Env,
+    Inputs,
+    Minibatches,
+    Prediction,
+    Shard,
+    Trajectory,
+    Tree,
+)
 from jaxrl_e2e.networks.heads import DiscreteHead, Head, linear
 from jaxrl_e2e.networks.model import Model
 from jaxrl_e2e.networks.torsos import Architecture, Torso
-from jaxrl_e2e.settings import setting
-from jaxrl_e2e.types import Array, Env, Inputs, Minibatches, Prediction, Shard, Trajectory, Tree
+from jaxrl_e2e.system.errors import UsageError
 
 
 class DuelingNetwork(nn.Module):

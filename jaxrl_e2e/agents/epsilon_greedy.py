@@ -6,13 +6,13 @@ from typing import Self, cast
 import jax
 import jax.numpy as jnp
 
-from jaxrl_e2e import spaces
 from jaxrl_e2e.agents.base import Agent
-from jaxrl_e2e.errors import UsageError
+from jaxrl_e2e.core import spaces
+from jaxrl_e2e.core.settings import setting
+from jaxrl_e2e.core.types import Array, Clock, Env, Inputs, Tree
 from jaxrl_e2e.networks.heads import DiscreteHead, Head
 from jaxrl_e2e.networks.model import Model
-from jaxrl_e2e.settings import setting
-from jaxrl_e2e.types import Array, Clock, Env, Inputs, Tree
+from jaxrl_e2e.system.errors import UsageError
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

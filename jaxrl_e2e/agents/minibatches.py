@@ -8,8 +8,8 @@ import math
 import jax
 import jax.numpy as jnp
 
-from jaxrl_e2e.errors import UsageError
-from jaxrl_e2e.types import Array, Minibatches, Shard, Tree
+from jaxrl_e2e.core.types import Array, Minibatches, Shard, Tree
+from jaxrl_e2e.system.errors import UsageError
 
 
 def checked(agent: object, data: Tree) -> Tree:

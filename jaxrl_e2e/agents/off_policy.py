@@ -6,14 +6,15 @@ from typing import ClassVar, NamedTuple, Self
 
 import jax.numpy as jnp
 
-from jaxrl_e2e import backend, revisions
+from jaxrl_e2e import backend
 from jaxrl_e2e.agents import minibatches, step_replay
 from jaxrl_e2e.agents import replay as replay_buffer
 from jaxrl_e2e.agents.base import Agent, Diagnostics
-from jaxrl_e2e.errors import UsageError
+from jaxrl_e2e.core import revisions
+from jaxrl_e2e.core.settings import setting
+from jaxrl_e2e.core.types import Array, Clock, Env, Inputs, Minibatches, Shard, Trajectory, Tree
 from jaxrl_e2e.networks.model import Model
-from jaxrl_e2e.settings import setting
-from jaxrl_e2e.types import Array, Clock, Env, Inputs, Minibatches, Shard, Trajectory, Tree
+from jaxrl_e2e.system.errors import UsageError
 
 
 class Transitions(NamedTuple):

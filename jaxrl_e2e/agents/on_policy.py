@@ -6,12 +6,13 @@ from typing import ClassVar, Self
 
 import jax.numpy as jnp
 
-from jaxrl_e2e import backend, revisions, spaces
+from jaxrl_e2e import backend
 from jaxrl_e2e.agents import minibatches
 from jaxrl_e2e.agents.base import Agent
-from jaxrl_e2e.errors import UsageError
-from jaxrl_e2e.settings import setting
-from jaxrl_e2e.types import Array, Env, Minibatches, Shard, Trajectory, Tree
+from jaxrl_e2e.core import revisions, spaces
+from jaxrl_e2e.core.settings import setting
+from jaxrl_e2e.core.types import Array, Env, Minibatches, Shard, Trajectory, Tree
+from jaxrl_e2e.system.errors import UsageError
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

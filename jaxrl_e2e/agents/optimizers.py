@@ -8,11 +8,11 @@ import jax.numpy as jnp
 import optax
 from jax.flatten_util import ravel_pytree
 
-from jaxrl_e2e import usercode
 from jaxrl_e2e.agents.base import Agent
-from jaxrl_e2e.backend import dataflow
-from jaxrl_e2e.errors import UsageError, refuse_unknown
-from jaxrl_e2e.types import Array, Clock, Tree
+from jaxrl_e2e.backend.analysis import dataflow
+from jaxrl_e2e.core.types import Array, Clock, Tree
+from jaxrl_e2e.system import usercode
+from jaxrl_e2e.system.errors import UsageError, refuse_unknown
 
 Trainable = Mapping[str, Array | bool]
 _REST = ""  # The group of the weights that the agent does not name.

@@ -5,16 +5,17 @@ from typing import Self
 
 import jax.numpy as jnp
 
-from jaxrl_e2e import backend, revisions
+from jaxrl_e2e import backend
 from jaxrl_e2e.agents.on_policy import OnPolicyAgent
 from jaxrl_e2e.backend import tuning
-from jaxrl_e2e.errors import UsageError
+from jaxrl_e2e.core import revisions
+from jaxrl_e2e.core.settings import setting
+from jaxrl_e2e.core.types import Array, Env, Inputs, Trajectory, Tree
 from jaxrl_e2e.networks.actor_critic import ActorCritic
 from jaxrl_e2e.networks.heads import Head
 from jaxrl_e2e.networks.model import Model
 from jaxrl_e2e.networks.torsos import SMALLEST_IMAGE, Architecture
-from jaxrl_e2e.settings import setting
-from jaxrl_e2e.types import Array, Env, Inputs, Trajectory, Tree
+from jaxrl_e2e.system.errors import UsageError
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

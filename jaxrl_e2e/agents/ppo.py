@@ -8,10 +8,10 @@ import jax.numpy as jnp
 from jaxrl_e2e.agents import returns
 from jaxrl_e2e.agents.base import Diagnostics
 from jaxrl_e2e.agents.policy_gradient import PolicyGradient
-from jaxrl_e2e.errors import UsageError
+from jaxrl_e2e.core.settings import setting
+from jaxrl_e2e.core.types import Array, Env, Inputs, Minibatches, Shard, Trajectory, Tree
 from jaxrl_e2e.networks.model import Model
-from jaxrl_e2e.settings import setting
-from jaxrl_e2e.types import Array, Env, Inputs, Minibatches, Shard, Trajectory, Tree
+from jaxrl_e2e.system.errors import UsageError
 
 
 class Batch(NamedTuple):

@@ -11,11 +11,8 @@ from jaxrl_e2e.agents import returns
 from jaxrl_e2e.agents.base import Diagnostics
 from jaxrl_e2e.agents.epsilon_greedy import EpsilonGreedy
 from jaxrl_e2e.agents.on_policy import OnPolicyAgent
-from jaxrl_e2e.networks.heads import DiscreteHead, Head, linear
-from jaxrl_e2e.networks.model import Model
-from jaxrl_e2e.networks.torsos import Architecture, Torso
-from jaxrl_e2e.settings import setting
-from jaxrl_e2e.types import (
+from jaxrl_e2e.core.settings import setting
+from jaxrl_e2e.core.types import (
     Array,
     Inputs,
     Minibatches,
@@ -24,6 +21,9 @@ from jaxrl_e2e.types import (
     Trajectory,
     Tree,
 )
+from jaxrl_e2e.networks.heads import DiscreteHead, Head, linear
+from jaxrl_e2e.networks.model import Model
+from jaxrl_e2e.networks.torsos import Architecture, Torso
 
 
 class QNetwork(nn.Module):

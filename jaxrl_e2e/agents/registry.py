@@ -2,15 +2,16 @@
 
 from collections.abc import Sequence
 
-from jaxrl_e2e import settings, usercode
 from jaxrl_e2e.agents.base import Agent, user_classes
 from jaxrl_e2e.agents.dqn import DQN
 from jaxrl_e2e.agents.impala import IMPALA
 from jaxrl_e2e.agents.ppo import PPO
 from jaxrl_e2e.agents.pqn import PQN
 from jaxrl_e2e.agents.sac import SAC
-from jaxrl_e2e.errors import UsageError, unknown
-from jaxrl_e2e.settings import Values
+from jaxrl_e2e.core import settings
+from jaxrl_e2e.core.settings import Values
+from jaxrl_e2e.system import usercode
+from jaxrl_e2e.system.errors import UsageError, unknown
 
 AGENTS: dict[str, type[Agent]] = {agent.name: agent for agent in (PPO, IMPALA, SAC, PQN, DQN)}
 OTHER = "other"  # What a run stores as the base of an agent that extends none of those.

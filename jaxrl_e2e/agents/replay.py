@@ -11,9 +11,9 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxrl_e2e.errors import UsageError
-from jaxrl_e2e.formatting import readable_bytes
-from jaxrl_e2e.types import Array, Inputs, Trajectory, Tree
+from jaxrl_e2e.core.types import Array, Inputs, Trajectory, Tree
+from jaxrl_e2e.system.errors import UsageError
+from jaxrl_e2e.system.formatting import readable_bytes
 
 
 class Replay(NamedTuple):

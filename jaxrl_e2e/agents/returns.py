@@ -8,7 +8,7 @@ import chex
 import jax.numpy as jnp
 
 from jaxrl_e2e.backend import tuning
-from jaxrl_e2e.types import Array, Psum
+from jaxrl_e2e.core.types import Array, Psum
 
 
 def gae(

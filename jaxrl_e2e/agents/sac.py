@@ -9,17 +9,13 @@ import jax.numpy as jnp
 import optax
 from jax.lax import stop_gradient
 
-from jaxrl_e2e import spaces
 from jaxrl_e2e.agents import categorical, soft_network
 from jaxrl_e2e.agents.base import Diagnostics
 from jaxrl_e2e.agents.off_policy import OffPolicyAgent
 from jaxrl_e2e.agents.soft_network import SoftNetwork, expectation_terms
-from jaxrl_e2e.errors import UsageError
-from jaxrl_e2e.networks.heads import BoxHead, Head
-from jaxrl_e2e.networks.model import Model
-from jaxrl_e2e.networks.torsos import Architecture
-from jaxrl_e2e.settings import setting
-from jaxrl_e2e.types import (
+from jaxrl_e2e.core import spaces
+from jaxrl_e2e.core.settings import setting
+from jaxrl_e2e.core.types import (
     Array,
     Env,
     Inputs,
@@ -28,6 +24,10 @@ from jaxrl_e2e.types import (
     Trajectory,
     Tree,
 )
+from jaxrl_e2e.networks.heads import BoxHead, Head
+from jaxrl_e2e.networks.model import Model
+from jaxrl_e2e.networks.torsos import Architecture
+from jaxrl_e2e.system.errors import UsageError
 
 
 class Batch(NamedTuple):

@@ -7,9 +7,9 @@ import jax
 import jax.numpy as jnp
 
 from jaxrl_e2e.agents import categorical
+from jaxrl_e2e.core.types import Array, Inputs, Prediction
 from jaxrl_e2e.networks.heads import ILLEGAL, DiscreteHead, Head, linear
 from jaxrl_e2e.networks.torsos import Architecture, Torso
-from jaxrl_e2e.types import Array, Inputs, Prediction
 
 VALUE_RANGE = -5.0, 5.0  # Of a categorical critic, in normalised rewards.
 

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxrl_e2e.agents import replay as rollout_replay
-from jaxrl_e2e.types import Array, Inputs, Trajectory, Tree
+from jaxrl_e2e.core.types import Array, Inputs, Trajectory, Tree
 
 
 class Frames(NamedTuple):

@@ -11,7 +11,6 @@ import jax.numpy as jnp
 import numpy as np
 from jax.flatten_util import ravel_pytree
 
-from jaxrl_e2e import settings
 from jaxrl_e2e.agents import registry as agents
 from jaxrl_e2e.api import playing, requests
 from jaxrl_e2e.api.training import train
@@ -21,18 +20,19 @@ from jaxrl_e2e.backend.placement import Placement
 from jaxrl_e2e.backend.rewrites import with_cpu_rewrites
 from jaxrl_e2e.config import resolve
 from jaxrl_e2e.config.config import Config
+from jaxrl_e2e.core import settings
+from jaxrl_e2e.core.schedules import Timeline
+from jaxrl_e2e.core.settings import Values
+from jaxrl_e2e.core.spaces import Box, Discrete
+from jaxrl_e2e.core.types import Array, TimeStep, Tree
 from jaxrl_e2e.envs.device import DeviceEnv
-from jaxrl_e2e.errors import UsageError
 from jaxrl_e2e.evaluation.policy import Policy
 from jaxrl_e2e.evaluation.transitions import Rollout
 from jaxrl_e2e.program.members import index_tree
 from jaxrl_e2e.program.state import CAUSES, Member
 from jaxrl_e2e.program.update import Update
-from jaxrl_e2e.schedules import Timeline
-from jaxrl_e2e.settings import Values
-from jaxrl_e2e.spaces import Box, Discrete
+from jaxrl_e2e.system.errors import UsageError
 from jaxrl_e2e.training import build
-from jaxrl_e2e.types import Array, TimeStep, Tree
 
 _UPDATES = 4
 # Plain gradient steps, because Adam would turn rounding in a tiny gradient into a whole step.

@@ -4,16 +4,16 @@ import contextlib
 import dataclasses
 import os
 
-from jaxrl_e2e import settings
 from jaxrl_e2e.api.runs import Run
 from jaxrl_e2e.backend import devices
 from jaxrl_e2e.config.options import Options
-from jaxrl_e2e.errors import UsageError, refuse_unknown
+from jaxrl_e2e.core import settings
+from jaxrl_e2e.core.settings import Json, Setting
 from jaxrl_e2e.evaluation import evaluate as evaluating
 from jaxrl_e2e.evaluation import trained, transitions
 from jaxrl_e2e.evaluation.policy import Policy
-from jaxrl_e2e.settings import Json, Setting
 from jaxrl_e2e.storage import directory
+from jaxrl_e2e.system.errors import UsageError, refuse_unknown
 
 _MOST_STEPS = 10**8
 

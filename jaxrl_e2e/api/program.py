@@ -13,14 +13,14 @@ from jaxrl_e2e.backend import devices
 from jaxrl_e2e.backend.rewrites import with_cpu_rewrites
 from jaxrl_e2e.config import resolve
 from jaxrl_e2e.config.options import OPERATIONAL
-from jaxrl_e2e.errors import UsageError
+from jaxrl_e2e.core.types import Array, Tree
 from jaxrl_e2e.evaluation import trained
 from jaxrl_e2e.evaluation.policy import Policy
 from jaxrl_e2e.program.faults import FAULTS
 from jaxrl_e2e.storage import teams
 from jaxrl_e2e.storage.array_names import storable
+from jaxrl_e2e.system.errors import UsageError
 from jaxrl_e2e.training import build, init_from, weight_sources
-from jaxrl_e2e.types import Array, Tree
 
 _NOT_FOR_PROGRAM = {*OPERATIONAL, "seed"} - {
     "env_workers",

@@ -3,13 +3,14 @@
 import os
 from collections.abc import Mapping
 
-from jaxrl_e2e import ranges, settings, usercode
 from jaxrl_e2e.agents import registry as agents
 from jaxrl_e2e.agents.base import Agent
 from jaxrl_e2e.config.resolve import Request
+from jaxrl_e2e.core import ranges, settings
+from jaxrl_e2e.core.settings import Json
 from jaxrl_e2e.evaluation.policy import Policy
-from jaxrl_e2e.settings import Json
 from jaxrl_e2e.storage import directory, npz_notes, weights
+from jaxrl_e2e.system import usercode
 from jaxrl_e2e.training.weight_sources import Source
 
 

@@ -5,15 +5,15 @@ import os
 from pathlib import Path
 from typing import Any
 
-from jaxrl_e2e import redaction
 from jaxrl_e2e.backend import cluster
-from jaxrl_e2e.errors import require
+from jaxrl_e2e.core.settings import Json
 from jaxrl_e2e.evaluation.policy import Policy, load_policy
 from jaxrl_e2e.report import frame, runs, sources
-from jaxrl_e2e.settings import Json
 from jaxrl_e2e.storage import directory, metric_log
 from jaxrl_e2e.storage.bucket import paths as buckets
-from jaxrl_e2e.streams import warn
+from jaxrl_e2e.system import redaction
+from jaxrl_e2e.system.errors import require
+from jaxrl_e2e.system.streams import warn
 
 
 class Run:

@@ -6,16 +6,16 @@ from typing import NamedTuple
 
 import jax
 
-from jaxrl_e2e import redaction
 from jaxrl_e2e.api import requests
 from jaxrl_e2e.api.runs import Run, in_every_process
 from jaxrl_e2e.backend import devices
 from jaxrl_e2e.config import resolve
-from jaxrl_e2e.errors import RunError, Stopped, UsageError
+from jaxrl_e2e.core.settings import Json
 from jaxrl_e2e.searching import search as searching
 from jaxrl_e2e.searching.space import Search
-from jaxrl_e2e.settings import Json
 from jaxrl_e2e.storage import directory, file_names, files
+from jaxrl_e2e.system import redaction
+from jaxrl_e2e.system.errors import RunError, Stopped, UsageError
 from jaxrl_e2e.training import local_processes
 from jaxrl_e2e.training import train as training
 from jaxrl_e2e.training.population import evolve as evolving

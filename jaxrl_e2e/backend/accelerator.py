@@ -13,7 +13,7 @@ import jax.numpy as jnp
 
 from jaxrl_e2e.backend.mesh import MeshAxes
 from jaxrl_e2e.backend.tuning import PerfConfig, Tuning, Workload
-from jaxrl_e2e.types import Array
+from jaxrl_e2e.core.types import Array
 
 # XLA would abort once a card has waited 40 s for another at their first all-reduce, as it may for a
 # slow simulator. It ignores this as an option of one compilation.

@@ -14,9 +14,9 @@ import numpy as np
 from jax.experimental import multihost_utils
 
 from jaxrl_e2e.backend.placement import Placement
-from jaxrl_e2e.errors import RunError, Stopped, UsageError
-from jaxrl_e2e.settings import Values
-from jaxrl_e2e.types import Tree
+from jaxrl_e2e.core.settings import Values
+from jaxrl_e2e.core.types import Tree
+from jaxrl_e2e.system.errors import RunError, Stopped, UsageError
 
 _Json = TypeVar("_Json")  # Anything that survives a round trip through JSON.
 _Result = TypeVar("_Result")

@@ -10,7 +10,7 @@ from jax.experimental.buffer_callback import buffer_callback
 from jaxrl_e2e.backend import resources
 from jaxrl_e2e.backend.mesh import MeshAxes
 from jaxrl_e2e.backend.tuning import CompilerOptions, HostFunction, PerfConfig, Tuning, Workload
-from jaxrl_e2e.types import Array
+from jaxrl_e2e.core.types import Array
 
 XLA_FLAGS: dict[str, str | int] = {  # XLA ignores these as options of one compilation.
     # A loop that touches fewer bytes than this per iteration becomes one kernel, which saves

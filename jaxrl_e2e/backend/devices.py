@@ -11,8 +11,8 @@ from jax.experimental.compilation_cache import compilation_cache
 
 from jaxrl_e2e.backend import accelerator, cluster, cpu, hardware, resources
 from jaxrl_e2e.backend.placement import Placement
-from jaxrl_e2e.errors import UsageError
-from jaxrl_e2e.streams import warn
+from jaxrl_e2e.system.errors import UsageError
+from jaxrl_e2e.system.streams import warn
 
 
 def has_started() -> bool:

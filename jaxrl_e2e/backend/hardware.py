@@ -9,7 +9,7 @@ import sys
 from collections.abc import Mapping
 
 from jaxrl_e2e.backend import resources
-from jaxrl_e2e.errors import UsageError, install_hint
+from jaxrl_e2e.system.errors import UsageError, install_hint
 
 _COUNT_DEVICES = (
     "import sys, jax; found = jax.local_devices(backend=sys.argv[1] or None); "

@@ -12,8 +12,8 @@ import numpy as np
 from jax import lax
 from jax.sharding import Mesh
 
-from jaxrl_e2e.errors import UsageError
-from jaxrl_e2e.types import Array, Tree
+from jaxrl_e2e.core.types import Array, Tree
+from jaxrl_e2e.system.errors import UsageError
 
 
 @dataclasses.dataclass(frozen=True)

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 
-from jaxrl_e2e.settings import Json, setting
+from jaxrl_e2e.core.settings import Json, setting
 
 _hardware = functools.partial(setting, group="Hardware")
 _hosts = functools.partial(setting, group="Several hosts")

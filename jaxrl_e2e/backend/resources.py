@@ -9,7 +9,7 @@ from pathlib import Path
 import jax
 import psutil
 
-from jaxrl_e2e.errors import UsageError, first_line
+from jaxrl_e2e.system.errors import UsageError, first_line
 
 CGROUP = Path("/sys/fs/cgroup")
 

@@ -12,7 +12,7 @@ from unittest import mock
 import jax
 from jax.experimental import topologies
 
-from jaxrl_e2e.errors import UsageError, first_line, install_hint
+from jaxrl_e2e.system.errors import UsageError, first_line, install_hint
 
 MOST_CARDS = 256
 

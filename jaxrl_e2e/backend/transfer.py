@@ -12,7 +12,7 @@ import numpy as np
 from jax.experimental import multihost_utils
 
 from jaxrl_e2e.backend import cluster
-from jaxrl_e2e.types import Tree
+from jaxrl_e2e.core.types import Tree
 
 PIECE_BYTES = 2**26
 _Shards = list[

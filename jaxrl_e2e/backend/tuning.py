@@ -12,7 +12,7 @@ from jax import lax
 from jax.experimental import io_callback
 
 from jaxrl_e2e.backend.mesh import MeshAxes
-from jaxrl_e2e.types import Array, Tree
+from jaxrl_e2e.core.types import Array, Tree
 
 FEW_ENVS = 16  # Runs of revision 0 at lag 1 depend on this threshold for their results.
 CompilerOptions = dict[str, Any]

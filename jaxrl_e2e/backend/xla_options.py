@@ -6,7 +6,7 @@ import shlex
 import jax
 
 from jaxrl_e2e.backend.tuning import CompilerOptions
-from jaxrl_e2e.errors import UsageError, first_line
+from jaxrl_e2e.system.errors import UsageError, first_line
 
 DETERMINISTIC: CompilerOptions = {"xla_gpu_deterministic_ops": True}
 # By default a loop's body is a CUDA graph, but the host drives the loop. Collectives stay out of

@@ -11,18 +11,18 @@ from typing import Any, cast
 import numpy as np
 
 import jaxrl_e2e
-from jaxrl_e2e import revisions, schedules, settings, spaces
 from jaxrl_e2e.agents import registry
 from jaxrl_e2e.agents.base import Agent
 from jaxrl_e2e.agents.on_policy import OnPolicyAgent
 from jaxrl_e2e.config.options import Options
 from jaxrl_e2e.config.sources import SourceFiles, digest, edited
+from jaxrl_e2e.core import revisions, schedules, settings, spaces
+from jaxrl_e2e.core.settings import Json
+from jaxrl_e2e.core.types import ENV_PREFIX
 from jaxrl_e2e.envs.registry import SUITES
 from jaxrl_e2e.envs.wrappers import StandardEnv
-from jaxrl_e2e.errors import UsageError
 from jaxrl_e2e.program.initial import MemberSettings
-from jaxrl_e2e.settings import Json
-from jaxrl_e2e.types import ENV_PREFIX
+from jaxrl_e2e.system.errors import UsageError
 
 # The keys of config.json that are not flags.
 METADATA = {"format", "revision", "versions", "hardware", "spaces", "sources", "base_agent"}

@@ -8,8 +8,8 @@ from pathlib import Path
 
 from absl import flags
 
-from jaxrl_e2e.errors import UsageError
-from jaxrl_e2e.settings import Setting, text_of
+from jaxrl_e2e.core.settings import Setting, text_of
+from jaxrl_e2e.system.errors import UsageError
 
 BESIDE = "{flagfile}.npz"  # As --init_from: the file of that ending beside the flagfile.
 _STRING = r'"(?:\\.|[^"\\])*+"'  # As in JSON. A # inside one starts no comment.

@@ -2,11 +2,11 @@
 
 from collections.abc import Collection, Mapping
 
-from jaxrl_e2e import settings
 from jaxrl_e2e.agents import registry as agents
 from jaxrl_e2e.agents.base import Agent
 from jaxrl_e2e.config.options import Options
-from jaxrl_e2e.settings import Values
+from jaxrl_e2e.core import settings
+from jaxrl_e2e.core.settings import Values
 
 _WRAPPERS = ("action_repeat", "frame_stack", "drop_obs", "agent_index", "central_critic", "teams")
 

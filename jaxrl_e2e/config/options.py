@@ -9,7 +9,7 @@ import jax
 from jaxrl_e2e.backend import targets, xla_options
 from jaxrl_e2e.backend.placement import Placement
 from jaxrl_e2e.backend.tuning import CompilerOptions
-from jaxrl_e2e.settings import Json, setting
+from jaxrl_e2e.core.settings import Json, setting
 
 _what = functools.partial(setting, group="What to train")
 _logs = functools.partial(setting, group="Logs and checkpoints")

@@ -4,14 +4,14 @@ import math
 from importlib import resources
 from pathlib import Path
 
-from jaxrl_e2e import settings, spaces
 from jaxrl_e2e.agents.registry import AGENTS
 from jaxrl_e2e.config import flagfiles
 from jaxrl_e2e.config.options import Options
-from jaxrl_e2e.errors import unknown
+from jaxrl_e2e.core import settings, spaces
+from jaxrl_e2e.core.settings import Values
+from jaxrl_e2e.core.types import Env
 from jaxrl_e2e.networks import torsos
-from jaxrl_e2e.settings import Values
-from jaxrl_e2e.types import Env
+from jaxrl_e2e.system.errors import unknown
 
 NONE = "none"
 # For default presets that would leave most of a GPU or TPU idle: a larger one, and whether its envs

@@ -10,7 +10,6 @@ import os
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-from jaxrl_e2e import locations, revisions, schedules, settings, usercode
 from jaxrl_e2e.agents import registry as agents
 from jaxrl_e2e.agents.base import Agent
 from jaxrl_e2e.agents.epsilon_greedy import EpsilonGreedy
@@ -18,13 +17,16 @@ from jaxrl_e2e.backend import resources, xla_options
 from jaxrl_e2e.config import flagfiles, inheritance, presets, resume, sources, trust
 from jaxrl_e2e.config.config import METADATA, Config, hyper_of
 from jaxrl_e2e.config.options import PER_INVOCATION, Options, platform_of
-from jaxrl_e2e.envs import adapters, foreign
+from jaxrl_e2e.core import revisions, schedules, settings
+from jaxrl_e2e.core.settings import Json, Values
+from jaxrl_e2e.core.spaces import WORLD_KEY
+from jaxrl_e2e.envs import adapters
 from jaxrl_e2e.envs import registry as envs
 from jaxrl_e2e.envs.options import EnvOptions
+from jaxrl_e2e.envs.suites import foreign
 from jaxrl_e2e.envs.wrappers import StandardEnv
-from jaxrl_e2e.errors import UsageError, require
-from jaxrl_e2e.settings import Json, Values
-from jaxrl_e2e.spaces import WORLD_KEY
+from jaxrl_e2e.system import locations, usercode
+from jaxrl_e2e.system.errors import UsageError, require
 
 MOST_MEMBERS = 2**20
 # Flags that say one thing in two ways, so that either replaces the other in a layer below.

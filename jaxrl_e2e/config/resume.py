@@ -2,12 +2,13 @@
 
 from collections.abc import Collection, Mapping
 
-from jaxrl_e2e import redaction, settings, usercode
 from jaxrl_e2e.config import presets
 from jaxrl_e2e.config.options import CODE_FLAGS, OPERATIONAL
+from jaxrl_e2e.core import settings
+from jaxrl_e2e.core.settings import Json, Values
 from jaxrl_e2e.envs import registry as envs
-from jaxrl_e2e.errors import UsageError
-from jaxrl_e2e.settings import Json, Values
+from jaxrl_e2e.system import redaction, usercode
+from jaxrl_e2e.system.errors import UsageError
 
 
 def check_unchanged(old: Json, new: Json, free: Collection[str] = (), may_rise: str = "") -> None:

@@ -6,9 +6,10 @@ import sys
 from collections.abc import Mapping
 from pathlib import Path
 
-from jaxrl_e2e import fingerprints, imports, settings, usercode
+from jaxrl_e2e.core import settings
+from jaxrl_e2e.core.settings import Values
 from jaxrl_e2e.envs import registry as envs
-from jaxrl_e2e.settings import Values
+from jaxrl_e2e.system import fingerprints, imports, usercode
 
 SourceFiles = dict[str, dict[str, str]]  # By flag, and then by the name of a file.
 OBJECT = "object"  # In place of that name, for what was passed from Python.

@@ -14,11 +14,11 @@ import tempfile
 from collections.abc import Collection, Iterator
 from pathlib import Path
 
-from jaxrl_e2e import redaction
 from jaxrl_e2e.config.options import CODE_FLAGS
-from jaxrl_e2e.envs import foreign
-from jaxrl_e2e.errors import UsageError
-from jaxrl_e2e.settings import Json
+from jaxrl_e2e.core.settings import Json
+from jaxrl_e2e.envs.suites import foreign
+from jaxrl_e2e.system import redaction
+from jaxrl_e2e.system.errors import UsageError
 
 SIGNATURE = "owner_signature"  # Its key in config.json.
 _FLAGS = (*CODE_FLAGS, "env_python", "wandb", "env_kwargs")

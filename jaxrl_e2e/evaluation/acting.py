@@ -12,13 +12,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxrl_e2e import spaces
 from jaxrl_e2e.agents.base import Agent, critic_paths
+from jaxrl_e2e.core import spaces
+from jaxrl_e2e.core.types import Array, Clock, Inputs, Tree
 from jaxrl_e2e.evaluation.trained import Trained
 from jaxrl_e2e.networks import frames
 from jaxrl_e2e.networks.model import Model
 from jaxrl_e2e.program.members import index_tree, select_envs
-from jaxrl_e2e.types import Array, Clock, Inputs, Tree
 
 
 class PolicyInput(NamedTuple):

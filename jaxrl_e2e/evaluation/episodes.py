@@ -12,10 +12,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxrl_e2e import backend, schedules, spaces
+from jaxrl_e2e import backend
 from jaxrl_e2e.backend import resources
 from jaxrl_e2e.backend.rewrites import with_cpu_rewrites
 from jaxrl_e2e.backend.tuning import CompilerOptions
+from jaxrl_e2e.core import schedules, spaces
+from jaxrl_e2e.core.types import Array, Clock, ProgramEnv, TimeStep, Tree
 from jaxrl_e2e.program import faults
 from jaxrl_e2e.program.members import env_params, flatten, index_tree, reset_keys, unflatten
 from jaxrl_e2e.program.metrics import Outcomes
@@ -23,7 +25,6 @@ from jaxrl_e2e.program.rollout import Randomness, Rollout, RolloutCarry
 from jaxrl_e2e.program.state import Member
 from jaxrl_e2e.program.team_rollout import rollout_of
 from jaxrl_e2e.storage.stored_policy import StoredAgent
-from jaxrl_e2e.types import Array, Clock, ProgramEnv, TimeStep, Tree
 
 BLOCK = 32  # Steps per call.
 DURING_TRAINING = -1  # A seed that `evaluate` cannot take: best weights are chosen on its episodes.

@@ -14,23 +14,25 @@ import jax
 import numpy as np
 import tqdm
 
-from jaxrl_e2e import redaction, revisions, settings, spaces, usercode
 from jaxrl_e2e.backend import devices
 from jaxrl_e2e.config import resolve, resume, sources, trust
 from jaxrl_e2e.config.options import Options
-from jaxrl_e2e.envs import adapters, foreign
+from jaxrl_e2e.core import revisions, settings, spaces
+from jaxrl_e2e.core.settings import Json, setting
+from jaxrl_e2e.core.types import Tree
+from jaxrl_e2e.envs import adapters
 from jaxrl_e2e.envs import registry as envs
 from jaxrl_e2e.envs.options import EnvOptions
+from jaxrl_e2e.envs.suites import foreign
 from jaxrl_e2e.envs.wrappers import StandardEnv
-from jaxrl_e2e.errors import RunError, UsageError
 from jaxrl_e2e.evaluation import episodes, matches, statistics, trained, video
-from jaxrl_e2e.formatting import number, table
 from jaxrl_e2e.program.members import index_tree
 from jaxrl_e2e.program.state import Member
-from jaxrl_e2e.settings import Json, setting
 from jaxrl_e2e.storage import directory, file_names, files, weights
-from jaxrl_e2e.streams import warn
-from jaxrl_e2e.types import Tree
+from jaxrl_e2e.system import redaction, usercode
+from jaxrl_e2e.system.errors import RunError, UsageError
+from jaxrl_e2e.system.formatting import number, table
+from jaxrl_e2e.system.streams import warn
 
 _flag = functools.partial(setting, group="Evaluation")
 # The flags of a training run that an evaluation also takes, beside the run and the env.

@@ -8,16 +8,17 @@ from pathlib import Path
 import jax
 import numpy as np
 
-from jaxrl_e2e import backend, masks, spaces
-from jaxrl_e2e.errors import RunError, UsageError, require
+from jaxrl_e2e import backend
+from jaxrl_e2e.core import masks, spaces
+from jaxrl_e2e.core.settings import Json, setting
+from jaxrl_e2e.core.types import Array, Tree
 from jaxrl_e2e.evaluation import trained
 from jaxrl_e2e.evaluation.acting import Acting, PolicyInput
 from jaxrl_e2e.evaluation.policy import Policy
-from jaxrl_e2e.formatting import readable_bytes, table
-from jaxrl_e2e.settings import Json, setting
 from jaxrl_e2e.storage import directory, files, npz_notes, teams, weights
-from jaxrl_e2e.streams import warn
-from jaxrl_e2e.types import Array, Tree
+from jaxrl_e2e.system.errors import RunError, UsageError, require
+from jaxrl_e2e.system.formatting import readable_bytes, table
+from jaxrl_e2e.system.streams import warn
 
 _CHECKED_BATCHES = (1, 64)
 MEMORY = "memory"

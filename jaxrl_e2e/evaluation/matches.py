@@ -12,13 +12,13 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxrl_e2e.agents.base import Agent
-from jaxrl_e2e.errors import UsageError
+from jaxrl_e2e.core.types import Array, Inputs, ProgramEnv, Tree
 from jaxrl_e2e.evaluation.episodes import Episodes, Player, first_memory
 from jaxrl_e2e.networks.model import Model
 from jaxrl_e2e.program.members import flatten, select_envs, unflatten
 from jaxrl_e2e.program.rollout import Collected, Decision, Randomness, Rollout, RolloutCarry, Step
 from jaxrl_e2e.program.state import Member
-from jaxrl_e2e.types import Array, Inputs, ProgramEnv, Tree
+from jaxrl_e2e.system.errors import UsageError
 
 RANDOM = "random"
 _ELO_SCALE = 400  # A lead of this many points is odds of ten to one.

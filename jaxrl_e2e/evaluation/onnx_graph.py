@@ -13,7 +13,7 @@ from jax.extend import core
 from numpy.typing import ArrayLike, DTypeLike
 from onnx import helper, numpy_helper
 
-from jaxrl_e2e.errors import UsageError
+from jaxrl_e2e.system.errors import UsageError
 
 Shape: TypeAlias = Any  # A `ShapedArray` or `ShapeDtypeStruct`.
 Param: TypeAlias = Any  # A parameter of a JAX primitive. JAX does not publish their types.

@@ -11,15 +11,15 @@ import jax.numpy as jnp
 import numpy as np
 from numpy.typing import ArrayLike
 
-from jaxrl_e2e import masks, spaces
 from jaxrl_e2e.backend import devices
-from jaxrl_e2e.errors import UsageError
+from jaxrl_e2e.core import masks, spaces
+from jaxrl_e2e.core.types import Array, Tree
 from jaxrl_e2e.evaluation import trained
 from jaxrl_e2e.evaluation.acting import Acting, PolicyInput
 from jaxrl_e2e.storage.array_names import named
 from jaxrl_e2e.storage.stored_policy import StoredModel
-from jaxrl_e2e.streams import warn
-from jaxrl_e2e.types import Array, Tree
+from jaxrl_e2e.system.errors import UsageError
+from jaxrl_e2e.system.streams import warn
 
 
 class Policy:

@@ -10,22 +10,23 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
-from jaxrl_e2e import revisions, settings, spaces, usercode
 from jaxrl_e2e.agents import registry as agents
 from jaxrl_e2e.agents.base import Agent
 from jaxrl_e2e.config import trust
-from jaxrl_e2e.errors import UsageError
+from jaxrl_e2e.core import revisions, settings, spaces
+from jaxrl_e2e.core.settings import Json
+from jaxrl_e2e.core.types import ENV_PREFIX, Tree
 from jaxrl_e2e.networks.model import Model
 from jaxrl_e2e.program import normalizers
 from jaxrl_e2e.program.initial import state_shapes
 from jaxrl_e2e.program.members import bind, index_tree
 from jaxrl_e2e.program.state import Member
-from jaxrl_e2e.settings import Json
 from jaxrl_e2e.storage import directory, migrate, stored_policy, teams, weights
 from jaxrl_e2e.storage.array_names import MOMENTS, PARAMS, STATE, filled, named, nested
 from jaxrl_e2e.storage.stored_policy import StoredAgent, StoredModel, StoredNetwork
-from jaxrl_e2e.streams import warn
-from jaxrl_e2e.types import ENV_PREFIX, Tree
+from jaxrl_e2e.system import usercode
+from jaxrl_e2e.system.errors import UsageError
+from jaxrl_e2e.system.streams import warn
 
 
 class Code(NamedTuple):

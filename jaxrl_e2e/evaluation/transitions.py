@@ -5,15 +5,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxrl_e2e import spaces
 from jaxrl_e2e.backend.rewrites import with_cpu_rewrites
+from jaxrl_e2e.core import spaces
+from jaxrl_e2e.core.types import Array, Tree
 from jaxrl_e2e.envs.wrappers import StandardEnv
 from jaxrl_e2e.evaluation import episodes
 from jaxrl_e2e.evaluation.acting import Acting, PolicyInput
 from jaxrl_e2e.evaluation.trained import Trained
 from jaxrl_e2e.program.members import index_tree
 from jaxrl_e2e.program.rollout import inputs_of
-from jaxrl_e2e.types import Array, Tree
 
 
 @chex.dataclass(frozen=True)

@@ -8,15 +8,15 @@ from pathlib import Path
 import jax
 import numpy as np
 
-from jaxrl_e2e import spaces
+from jaxrl_e2e.core import spaces
+from jaxrl_e2e.core.types import Tree
 from jaxrl_e2e.envs.wrappers import StandardEnv
-from jaxrl_e2e.errors import UsageError, require
 from jaxrl_e2e.evaluation import episodes
 from jaxrl_e2e.evaluation.trained import Trained
 from jaxrl_e2e.networks.images import channels_last, image_axes, image_side
 from jaxrl_e2e.program.members import index_tree
 from jaxrl_e2e.storage import directory, files
-from jaxrl_e2e.types import Tree
+from jaxrl_e2e.system.errors import UsageError, require
 
 SIDE = 320  # Smaller pictures are enlarged towards this.
 # For images whose channels are kinds of object, as MinAtar's are.

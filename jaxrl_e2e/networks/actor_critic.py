@@ -7,9 +7,9 @@ import jax
 import jax.numpy as jnp
 
 from jaxrl_e2e import backend
+from jaxrl_e2e.core.types import Array, Inputs, Prediction, Tree
 from jaxrl_e2e.networks.heads import Head, linear
 from jaxrl_e2e.networks.torsos import Architecture, Torso
-from jaxrl_e2e.types import Array, Inputs, Prediction, Tree
 
 
 class ActorCritic(nn.Module):

@@ -5,7 +5,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.typing import DTypeLike
 
-from jaxrl_e2e.types import Array
+from jaxrl_e2e.core.types import Array
 
 HIDDEN_INIT = nn.initializers.orthogonal(2**0.5)
 

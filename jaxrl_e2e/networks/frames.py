@@ -2,8 +2,8 @@
 
 import jax.numpy as jnp
 
-from jaxrl_e2e import spaces
-from jaxrl_e2e.types import Array, Tree
+from jaxrl_e2e.core import spaces
+from jaxrl_e2e.core.types import Array, Tree
 
 
 def push(space: spaces.Space, previous: Tree, frame: Tree, first: Array) -> Tree:

@@ -15,8 +15,9 @@ import jax.numpy as jnp
 import numpy as np
 from numpy.typing import ArrayLike
 
-from jaxrl_e2e import backend, masks, spaces
-from jaxrl_e2e.types import Array
+from jaxrl_e2e import backend
+from jaxrl_e2e.core import masks, spaces
+from jaxrl_e2e.core.types import Array
 
 ILLEGAL = -1e9  # A masked logit. Finite, because 0 * inf is NaN.
 

@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from jaxrl_e2e import revisions, spaces
-from jaxrl_e2e.spaces import AnyArray, Leaf
+from jaxrl_e2e.core import revisions, spaces
+from jaxrl_e2e.core.spaces import AnyArray, Leaf
 
 
 def image_axes(space: Leaf, revision: int = revisions.CURRENT) -> tuple[int, ...]:

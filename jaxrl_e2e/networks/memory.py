@@ -6,7 +6,7 @@ import numpy as np
 from jax.typing import DTypeLike
 
 from jaxrl_e2e.backend import tuning
-from jaxrl_e2e.types import Array, Inputs
+from jaxrl_e2e.core.types import Array, Inputs
 
 WIDTHS = {"none": 0, "gru": 1, "lstm": 2, "mingru": 1}  # Of the carry, per unit.
 

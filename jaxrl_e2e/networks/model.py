@@ -12,11 +12,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from jaxrl_e2e import spaces
+from jaxrl_e2e.core import spaces
+from jaxrl_e2e.core.types import Array, Clock, Inputs, Prediction, Tree
 from jaxrl_e2e.networks.heads import Head
 from jaxrl_e2e.networks.images import input_divisor
 from jaxrl_e2e.networks.torsos import Architecture
-from jaxrl_e2e.types import Array, Clock, Inputs, Prediction, Tree
 
 _LINEAR_RANGE = 10.0  # In standard deviations.
 

@@ -11,11 +11,12 @@ import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
-from jaxrl_e2e import backend, revisions, spaces
+from jaxrl_e2e import backend
+from jaxrl_e2e.core import revisions, spaces
+from jaxrl_e2e.core.types import Array, Inputs
 from jaxrl_e2e.networks.conv import HIDDEN_INIT, Conv
 from jaxrl_e2e.networks.images import channels_last, image_side, is_image
 from jaxrl_e2e.networks.memory import WIDTHS, Memory, MinGRU
-from jaxrl_e2e.types import Array, Inputs
 
 ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
     "tanh": nn.tanh,

@@ -3,10 +3,10 @@
 import jax
 import jax.numpy as jnp
 
+from jaxrl_e2e.core.types import Array
 from jaxrl_e2e.program.members import index_tree, select
 from jaxrl_e2e.program.moments import Moments
 from jaxrl_e2e.program.state import LearnerState, State
-from jaxrl_e2e.types import Array
 
 
 def breed(

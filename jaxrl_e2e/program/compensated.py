@@ -4,7 +4,7 @@ from typing import NamedTuple, Self
 
 import jax.numpy as jnp
 
-from jaxrl_e2e.types import Array
+from jaxrl_e2e.core.types import Array
 
 
 class CompensatedSum(NamedTuple):

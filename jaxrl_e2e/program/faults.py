@@ -3,9 +3,9 @@
 import jax
 import jax.numpy as jnp
 
-from jaxrl_e2e import masks, spaces
-from jaxrl_e2e.errors import RunError
-from jaxrl_e2e.types import Array, Env, TimeStep, Trajectory
+from jaxrl_e2e.core import masks, spaces
+from jaxrl_e2e.core.types import Array, Env, TimeStep, Trajectory
+from jaxrl_e2e.system.errors import RunError
 
 NO_LEGAL_ACTION, OUT_OF_RANGE = "no_legal_action", "out_of_range"
 LATE_REWARD, NOT_ZERO_SUM = "late_reward", "not_zero_sum"

@@ -12,10 +12,10 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxrl_e2e.backend import launches
+from jaxrl_e2e.backend.analysis import launches
+from jaxrl_e2e.core.types import Array, Tree
 from jaxrl_e2e.program.members import count_of, flatten, index_tree, unflatten
 from jaxrl_e2e.program.rollout import Collected, Decision, Randomness, Rollout, RolloutCarry, Step
-from jaxrl_e2e.types import Array, Tree
 
 _Tree = TypeVar("_Tree")
 # Given a zero that is ready once the simulators have started, it returns a tree of results.

@@ -10,6 +10,7 @@ from jaxrl_e2e import backend
 from jaxrl_e2e.agents import checks, optimizers
 from jaxrl_e2e.agents.base import PER_SLOT, Agent
 from jaxrl_e2e.backend.mesh import MeshAxes
+from jaxrl_e2e.core.types import Array, ProgramEnv, TimeStep, Tree
 from jaxrl_e2e.networks.model import Model
 from jaxrl_e2e.program import groups, normalizers, stagger
 from jaxrl_e2e.program.compensated import CompensatedSum
@@ -24,7 +25,6 @@ from jaxrl_e2e.program.members import (
 from jaxrl_e2e.program.metrics import EpisodeStats
 from jaxrl_e2e.program.rollout import inputs_of
 from jaxrl_e2e.program.state import Actors, LearnerState, Member
-from jaxrl_e2e.types import Array, ProgramEnv, TimeStep, Tree
 
 
 class MemberSettings(NamedTuple):

@@ -17,14 +17,15 @@ from jax import lax
 
 from jaxrl_e2e.agents import checks, optimizers
 from jaxrl_e2e.agents.base import Agent
-from jaxrl_e2e.backend import launches, tuning
+from jaxrl_e2e.backend import tuning
+from jaxrl_e2e.backend.analysis import launches
 from jaxrl_e2e.backend.mesh import MeshAxes
-from jaxrl_e2e.errors import UsageError
+from jaxrl_e2e.core.types import Array, Clock, Minibatches, Tree
 from jaxrl_e2e.networks.model import Model
 from jaxrl_e2e.program.members import Stream, bind, map_members, member_key, select
 from jaxrl_e2e.program.metrics import Mean, Metrics
 from jaxrl_e2e.program.state import LearnerState, Member
-from jaxrl_e2e.types import Array, Clock, Minibatches, Tree
+from jaxrl_e2e.system.errors import UsageError
 
 _Result = TypeVar("_Result")
 KL, STEPS_TAKEN = "approx_kl", "gradient_steps_taken"

@@ -10,10 +10,10 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxrl_e2e.agents.base import Agent
+from jaxrl_e2e.core.types import ENV_PREFIX, Array, ProgramEnv, Tree
 from jaxrl_e2e.networks.model import Model
 from jaxrl_e2e.program import normalizers
 from jaxrl_e2e.program.state import Member
-from jaxrl_e2e.types import ENV_PREFIX, Array, ProgramEnv, Tree
 
 _Tree = TypeVar("_Tree")
 

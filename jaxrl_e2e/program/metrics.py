@@ -4,8 +4,8 @@ from typing import NamedTuple
 
 import jax.numpy as jnp
 
+from jaxrl_e2e.core.types import Array
 from jaxrl_e2e.program.compensated import CompensatedSum
-from jaxrl_e2e.types import Array
 
 ACHIEVEMENT = "achievement/"  # Starts a column: the percentage of episodes that reached one.
 

@@ -5,13 +5,13 @@ import dataclasses
 import jax
 import jax.numpy as jnp
 
-from jaxrl_e2e import spaces
 from jaxrl_e2e.agents.base import Agent
+from jaxrl_e2e.core import spaces
+from jaxrl_e2e.core.types import Array, Psum, Trajectory, Tree
 from jaxrl_e2e.networks import images
 from jaxrl_e2e.networks.model import Model, Scaler
 from jaxrl_e2e.program import rewards
 from jaxrl_e2e.program.moments import Moments
-from jaxrl_e2e.types import Array, Psum, Trajectory, Tree
 
 
 def _boxes(agent: Agent, space: spaces.Space) -> dict[str, spaces.Box]:

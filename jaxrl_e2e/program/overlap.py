@@ -14,12 +14,12 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxrl_e2e.backend import launches
+from jaxrl_e2e.backend.analysis import launches
+from jaxrl_e2e.core.types import Array, Tree
 from jaxrl_e2e.program.groups import OneGroup
 from jaxrl_e2e.program.learner import GradientStep, LearnerCarry, Learning, split_indices
 from jaxrl_e2e.program.members import flatten
 from jaxrl_e2e.program.rollout import Collected, Randomness, RolloutCarry, Step
-from jaxrl_e2e.types import Array, Tree
 
 
 class _Carry(NamedTuple):

@@ -6,12 +6,12 @@ from typing import NamedTuple
 from jaxrl_e2e.agents import checks
 from jaxrl_e2e.agents.base import PER_SLOT, Agent, Diagnostics
 from jaxrl_e2e.backend.mesh import MeshAxes
+from jaxrl_e2e.core.types import Array, Clock, Minibatches, Shard, Trajectory, Tree
 from jaxrl_e2e.networks.model import Model
 from jaxrl_e2e.program import rewards
 from jaxrl_e2e.program.initial import split_state
 from jaxrl_e2e.program.members import Stream, bind, member_key, slot_keys
 from jaxrl_e2e.program.state import Member
-from jaxrl_e2e.types import Array, Clock, Minibatches, Shard, Trajectory, Tree
 
 
 class Kept(NamedTuple):

@@ -11,9 +11,9 @@ import jax.numpy as jnp
 from jaxrl_e2e.agents.base import Agent
 from jaxrl_e2e.backend import tuning
 from jaxrl_e2e.backend.mesh import MeshAxes
+from jaxrl_e2e.core.types import Array, Trajectory
 from jaxrl_e2e.networks.model import RewardScaler
 from jaxrl_e2e.program.moments import ROUNDING, Moments
-from jaxrl_e2e.types import Array, Trajectory
 
 # The names of the moments. Those of a step are of its reward, `terminated` and `truncated`.
 RETURNS, STEPS = "reward", "step"

@@ -10,7 +10,8 @@ from jax import lax
 
 from jaxrl_e2e.agents import checks
 from jaxrl_e2e.agents.base import Agent
-from jaxrl_e2e.backend import launches
+from jaxrl_e2e.backend.analysis import launches
+from jaxrl_e2e.core.types import Array, Clock, Inputs, ProgramEnv, TimeStep, Trajectory, Tree
 from jaxrl_e2e.networks.model import Model
 from jaxrl_e2e.program import faults, waiting
 from jaxrl_e2e.program.members import (
@@ -26,7 +27,6 @@ from jaxrl_e2e.program.members import (
 )
 from jaxrl_e2e.program.metrics import Outcomes
 from jaxrl_e2e.program.state import Actors, Member
-from jaxrl_e2e.types import Array, Clock, Inputs, ProgramEnv, TimeStep, Trajectory, Tree
 
 
 class RolloutCarry(NamedTuple):

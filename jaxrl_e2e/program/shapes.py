@@ -13,13 +13,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend import core
 
-from jaxrl_e2e import schedules, usercode
 from jaxrl_e2e.agents import checks, optimizers, registry
 from jaxrl_e2e.agents.base import Agent
-from jaxrl_e2e.backend import costs
-from jaxrl_e2e.backend.costs import Costs
+from jaxrl_e2e.backend.analysis import costs
+from jaxrl_e2e.backend.analysis.costs import Costs
 from jaxrl_e2e.backend.mesh import MeshAxes
-from jaxrl_e2e.errors import UsageError
+from jaxrl_e2e.core import schedules
+from jaxrl_e2e.core.types import Clock, Minibatches, ProgramEnv, Trajectory, Tree
 from jaxrl_e2e.networks.model import Model
 from jaxrl_e2e.program import learner, metrics
 from jaxrl_e2e.program.initial import (
@@ -31,7 +31,8 @@ from jaxrl_e2e.program.initial import (
 from jaxrl_e2e.program.members import bind, index_tree
 from jaxrl_e2e.program.prepare import Kept, prepare
 from jaxrl_e2e.program.rollout import Rollout, RolloutCarry, inputs_of
-from jaxrl_e2e.types import Clock, Minibatches, ProgramEnv, Trajectory, Tree
+from jaxrl_e2e.system import usercode
+from jaxrl_e2e.system.errors import UsageError
 
 _RESERVED = {"member", "step", "seconds", "episodes", "learning_rate", "grad_norm"}
 _RESERVED |= {"eval_return", "diverged", "steps_per_second", "frames_per_second"}

@@ -12,11 +12,11 @@ from jax.sharding import Mesh, NamedSharding
 from jaxrl_e2e import backend
 from jaxrl_e2e.backend import cluster
 from jaxrl_e2e.backend.rewrites import with_cpu_rewrites
+from jaxrl_e2e.core.schedules import Timeline
+from jaxrl_e2e.core.types import Tree
 from jaxrl_e2e.program.initial import MemberSettings
 from jaxrl_e2e.program.state import BY_MEMBER, PARTITION, REPLICATED, State
 from jaxrl_e2e.program.update import Update
-from jaxrl_e2e.schedules import Timeline
-from jaxrl_e2e.types import Tree
 
 
 class Chunk(NamedTuple):

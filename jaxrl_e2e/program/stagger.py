@@ -4,9 +4,9 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jaxrl_e2e.core.types import Array, ProgramEnv, TimeStep, Tree
 from jaxrl_e2e.networks.heads import head_for
 from jaxrl_e2e.program.members import flatten, select_envs
-from jaxrl_e2e.types import Array, ProgramEnv, TimeStep, Tree
 
 
 def advance(

@@ -7,10 +7,10 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import PartitionSpec
 
+from jaxrl_e2e.core.types import Array, TimeStep, Trajectory, Tree
 from jaxrl_e2e.program.compensated import CompensatedSum
 from jaxrl_e2e.program.metrics import EpisodeStats
 from jaxrl_e2e.program.moments import Moments
-from jaxrl_e2e.types import Array, TimeStep, Trajectory, Tree
 
 CAUSES = (None, "observation", "reward", "gradient")  # Of divergence: what was not finite.
 

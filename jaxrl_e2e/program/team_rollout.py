@@ -5,10 +5,10 @@ from collections.abc import Collection, Mapping
 
 import jax.numpy as jnp
 
+from jaxrl_e2e.core.types import Array, Clock, ProgramEnv, Tree
 from jaxrl_e2e.program.members import by_field
 from jaxrl_e2e.program.rollout import Collected, Decision, Randomness, Rollout, RolloutCarry, Step
 from jaxrl_e2e.program.state import Member
-from jaxrl_e2e.types import Array, Clock, ProgramEnv, Tree
 
 _SEED_STEP = 0x3C6EF35F  # Between the seeds of a member's teams: far more than between members.
 

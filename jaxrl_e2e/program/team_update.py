@@ -5,7 +5,8 @@ from collections.abc import Collection, Mapping
 
 import jax.numpy as jnp
 
-from jaxrl_e2e import schedules
+from jaxrl_e2e.core import schedules
+from jaxrl_e2e.core.types import Array, Clock, ProgramEnv, Tree
 from jaxrl_e2e.program.compensated import CompensatedSum
 from jaxrl_e2e.program.faults import FAULTS
 from jaxrl_e2e.program.initial import MemberSettings
@@ -15,7 +16,6 @@ from jaxrl_e2e.program.rollout import Collected, Rollout
 from jaxrl_e2e.program.state import Actors, Member, State
 from jaxrl_e2e.program.team_rollout import TeamRollout, team_carry, team_member, team_seed
 from jaxrl_e2e.program.update import Update
-from jaxrl_e2e.types import Array, Clock, ProgramEnv, Tree
 
 _Sums = dict[str, Array]  # [M, 2] for each metric: its total and weight in one update.
 

@@ -8,11 +8,12 @@ import jax
 import jax.numpy as jnp
 from jax.flatten_util import ravel_pytree
 
-from jaxrl_e2e import schedules
 from jaxrl_e2e.agents import optimizers
 from jaxrl_e2e.agents.base import Agent
 from jaxrl_e2e.backend.mesh import MeshAxes
 from jaxrl_e2e.backend.tuning import PerfConfig
+from jaxrl_e2e.core import schedules
+from jaxrl_e2e.core.types import Array, Clock, ProgramEnv, Trajectory, Tree
 from jaxrl_e2e.networks.model import Model
 from jaxrl_e2e.program import groups, normalizers
 from jaxrl_e2e.program.initial import (
@@ -36,7 +37,6 @@ from jaxrl_e2e.program.rollout import Collected, Randomness, Rollout, RolloutCar
 from jaxrl_e2e.program.shapes import Shapes
 from jaxrl_e2e.program.state import Member, State
 from jaxrl_e2e.program.team_rollout import rollout_of
-from jaxrl_e2e.types import Array, Clock, ProgramEnv, Trajectory, Tree
 
 
 @dataclasses.dataclass(frozen=True)

@@ -7,8 +7,8 @@ the row in which the result arrives is a whole transition, also if it began in a
 import jax
 import jax.numpy as jnp
 
+from jaxrl_e2e.core.types import Array, Trajectory, Tree
 from jaxrl_e2e.program.members import select_envs
-from jaxrl_e2e.types import Array, Trajectory, Tree
 
 
 def keep(decision: Tree, held: Tree, is_waiting: Array) -> Tree:

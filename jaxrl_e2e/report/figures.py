@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike
 
-from jaxrl_e2e.settings import Json
+from jaxrl_e2e.core.settings import Json
 
 Figure = Json
 # Okabe and Ito's colours, which stay distinct for most colour-blind readers, and three more.

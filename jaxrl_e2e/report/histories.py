@@ -5,12 +5,12 @@ from pathlib import Path
 
 import numpy as np
 
-from jaxrl_e2e import settings
+from jaxrl_e2e.core import settings
+from jaxrl_e2e.core.settings import Json
 from jaxrl_e2e.report import figures
 from jaxrl_e2e.report.page import Page
 from jaxrl_e2e.report.runs import LoggedRun
 from jaxrl_e2e.searching import progress
-from jaxrl_e2e.settings import Json
 from jaxrl_e2e.storage import directory, file_names, files
 
 MOST_BARS = 24  # Runs in the figure of times.

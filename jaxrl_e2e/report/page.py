@@ -10,9 +10,9 @@ import math
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
-from jaxrl_e2e.errors import require
+from jaxrl_e2e.core.settings import Json
 from jaxrl_e2e.report.figures import Figure
-from jaxrl_e2e.settings import Json
+from jaxrl_e2e.system.errors import require
 
 Record = Json
 _STYLE = """

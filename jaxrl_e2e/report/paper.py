@@ -7,12 +7,12 @@ import textwrap
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from jaxrl_e2e.errors import require
-from jaxrl_e2e.formatting import count, number
 from jaxrl_e2e.report import figures, runs, sections
 from jaxrl_e2e.report.runs import SeedGroup
 from jaxrl_e2e.storage.scores import PER_STEP, RATING
-from jaxrl_e2e.streams import warn
+from jaxrl_e2e.system.errors import require
+from jaxrl_e2e.system.formatting import count, number
+from jaxrl_e2e.system.streams import warn
 
 FIGURES = (".pdf", ".png", ".svg")
 _PANEL_INCHES, _MOST_COLUMNS = (3.4, 2.5), 3

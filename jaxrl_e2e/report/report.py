@@ -6,16 +6,16 @@ import os
 from collections.abc import Sequence
 
 from jaxrl_e2e.config.sources import edited
-from jaxrl_e2e.errors import UsageError, require
+from jaxrl_e2e.core.settings import setting
 from jaxrl_e2e.evaluation import statistics
-from jaxrl_e2e.formatting import readable_bytes
 from jaxrl_e2e.report import histories, paper, runs, sections, sources
 from jaxrl_e2e.report.page import Page
 from jaxrl_e2e.report.runs import LoggedRun, SeedGroup
 from jaxrl_e2e.report.sources import Searches
-from jaxrl_e2e.settings import setting
 from jaxrl_e2e.storage import directory, files
-from jaxrl_e2e.streams import warn
+from jaxrl_e2e.system.errors import UsageError, require
+from jaxrl_e2e.system.formatting import readable_bytes
+from jaxrl_e2e.system.streams import warn
 
 _SUFFIXES = {"out": (".html", ".htm", *paper.FIGURES), "csv": (".csv",), "table": (".tex", ".md")}
 _METHOD = (

@@ -11,12 +11,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxrl_e2e import redaction, schedules, settings, usercode
 from jaxrl_e2e.config.config import METADATA
 from jaxrl_e2e.config.options import OPERATIONAL
 from jaxrl_e2e.config.sources import digest
-from jaxrl_e2e.errors import RunError, UsageError
-from jaxrl_e2e.settings import Json
+from jaxrl_e2e.core import schedules, settings
+from jaxrl_e2e.core.settings import Json
+from jaxrl_e2e.core.types import ENV_PREFIX
 from jaxrl_e2e.storage import directory, file_names, metric_log, weights
 from jaxrl_e2e.storage.scores import (
     MATCH_COLUMNS,
@@ -27,7 +27,8 @@ from jaxrl_e2e.storage.scores import (
     is_by_episode,
     late_start,
 )
-from jaxrl_e2e.types import ENV_PREFIX
+from jaxrl_e2e.system import redaction, usercode
+from jaxrl_e2e.system.errors import RunError, UsageError
 
 POINTS = 200  # Of a curve, at most.
 _NOT_SETTINGS = {*OPERATIONAL, *METADATA, "seed", "num_seeds", "env", "log_info"}

@@ -5,12 +5,12 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
+from jaxrl_e2e.core.settings import Json
 from jaxrl_e2e.evaluation import statistics
 from jaxrl_e2e.report import atari, figures, runs
 from jaxrl_e2e.report.figures import Curve
 from jaxrl_e2e.report.page import Page
 from jaxrl_e2e.report.runs import LoggedRun, SeedGroup
-from jaxrl_e2e.settings import Json
 from jaxrl_e2e.storage.scores import RETURN, iqm
 
 MOST_SETTINGS = len(figures.COLOURS)  # Settings in one figure.

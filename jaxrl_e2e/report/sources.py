@@ -4,11 +4,11 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from jaxrl_e2e import redaction
-from jaxrl_e2e.errors import UsageError
+from jaxrl_e2e.core.settings import Json
 from jaxrl_e2e.searching import study
-from jaxrl_e2e.settings import Json
 from jaxrl_e2e.storage import directory, file_names, files, metric_log
+from jaxrl_e2e.system import redaction
+from jaxrl_e2e.system.errors import UsageError
 
 Searches = dict[Path, tuple[Json, list[Json]]]  # Each one's config and trials.
 

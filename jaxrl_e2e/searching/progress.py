@@ -6,11 +6,12 @@ import sys
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from jaxrl_e2e import redaction, settings
-from jaxrl_e2e.errors import require
-from jaxrl_e2e.formatting import number, table
+from jaxrl_e2e.core import settings
+from jaxrl_e2e.core.settings import Json
 from jaxrl_e2e.searching.study import FINISHED, PRUNED, RUNNING
-from jaxrl_e2e.settings import Json
+from jaxrl_e2e.system import redaction
+from jaxrl_e2e.system.errors import require
+from jaxrl_e2e.system.formatting import number, table
 
 Row = Json
 

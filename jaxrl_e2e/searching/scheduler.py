@@ -7,9 +7,8 @@ import shutil
 import time
 from pathlib import Path
 
-from jaxrl_e2e import redaction
 from jaxrl_e2e.config.options import Options
-from jaxrl_e2e.errors import RunError, UsageError
+from jaxrl_e2e.core.settings import Json
 from jaxrl_e2e.searching.progress import ProgressTable, last_line
 from jaxrl_e2e.searching.space import SearchSpace
 from jaxrl_e2e.searching.study import (
@@ -23,13 +22,14 @@ from jaxrl_e2e.searching.study import (
     Trial,
 )
 from jaxrl_e2e.searching.workers import WorkerPool
-from jaxrl_e2e.settings import Json
-from jaxrl_e2e.signals import Stopper
 from jaxrl_e2e.storage import file_names, files
 from jaxrl_e2e.storage.bucket import paths as buckets
 from jaxrl_e2e.storage.directory import RunDir
 from jaxrl_e2e.storage.scores import PER_STEP, RATING, RETURN
-from jaxrl_e2e.streams import warn
+from jaxrl_e2e.system import redaction
+from jaxrl_e2e.system.errors import RunError, UsageError
+from jaxrl_e2e.system.signals import Stopper
+from jaxrl_e2e.system.streams import warn
 
 # If this many fail alike before any other has ended, the sampled values are not at fault.
 FIRST_FEW = 3

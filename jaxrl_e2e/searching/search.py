@@ -8,13 +8,13 @@ import shlex
 from collections.abc import Mapping
 from pathlib import Path
 
-from jaxrl_e2e import backend, locations, redaction, revisions, settings
+from jaxrl_e2e import backend
 from jaxrl_e2e.backend import hardware
 from jaxrl_e2e.config import flagfiles, trust
 from jaxrl_e2e.config.options import OPERATIONAL, Options
 from jaxrl_e2e.config.resolve import Request
-from jaxrl_e2e.errors import RunError, UsageError, require
-from jaxrl_e2e.formatting import number, plural, table
+from jaxrl_e2e.core import revisions, settings
+from jaxrl_e2e.core.settings import Json
 from jaxrl_e2e.searching import workers
 from jaxrl_e2e.searching.progress import (
     ProgressTable,
@@ -26,13 +26,15 @@ from jaxrl_e2e.searching.progress import (
 from jaxrl_e2e.searching.scheduler import Scheduler
 from jaxrl_e2e.searching.space import SearchSpace, check_trials, define, reproducible
 from jaxrl_e2e.searching.study import FINISHED, RUNNING, Study
-from jaxrl_e2e.settings import Json
-from jaxrl_e2e.signals import Stopper
 from jaxrl_e2e.storage import directory, file_names, files, migrate
 from jaxrl_e2e.storage.bucket import paths as buckets
 from jaxrl_e2e.storage.directory import RunDir
-from jaxrl_e2e.streams import warn
-from jaxrl_e2e.training.console import Console
+from jaxrl_e2e.system import locations, redaction
+from jaxrl_e2e.system.errors import RunError, UsageError, require
+from jaxrl_e2e.system.formatting import number, plural, table
+from jaxrl_e2e.system.signals import Stopper
+from jaxrl_e2e.system.streams import warn
+from jaxrl_e2e.training.output.console import Console
 from jaxrl_e2e.training.train import Outcome
 
 BEST = "best.flags"

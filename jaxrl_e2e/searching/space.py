@@ -10,16 +10,17 @@ from collections.abc import Mapping
 import jax
 import numpy as np
 
-from jaxrl_e2e import locations, ranges, redaction, references, schedules, settings, usercode
 from jaxrl_e2e.agents import registry as agents
 from jaxrl_e2e.config import presets, resolve, resume, sources
 from jaxrl_e2e.config.config import Config
 from jaxrl_e2e.config.options import CODE_FLAGS, OPERATIONAL, PER_INVOCATION, Options
-from jaxrl_e2e.envs import foreign
+from jaxrl_e2e.core import ranges, references, schedules, settings
+from jaxrl_e2e.core.settings import Json, Values, setting
 from jaxrl_e2e.envs import registry as envs
-from jaxrl_e2e.errors import UsageError, unknown
-from jaxrl_e2e.settings import Json, Values, setting
+from jaxrl_e2e.envs.suites import foreign
 from jaxrl_e2e.storage.scores import MATCH_COLUMNS
+from jaxrl_e2e.system import locations, redaction, usercode
+from jaxrl_e2e.system.errors import UsageError, unknown
 from jaxrl_e2e.training import build, effects, weight_sources
 
 _flag = functools.partial(setting, group="Search")

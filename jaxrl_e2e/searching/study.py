@@ -10,15 +10,16 @@ from typing import TYPE_CHECKING, NamedTuple
 import filelock
 import numpy as np
 
-from jaxrl_e2e import redaction, settings
 from jaxrl_e2e.config import sources
-from jaxrl_e2e.errors import RunError, UsageError, require
-from jaxrl_e2e.ranges import Range
+from jaxrl_e2e.core import settings
+from jaxrl_e2e.core.ranges import Range
+from jaxrl_e2e.core.settings import Json
 from jaxrl_e2e.searching.space import SearchSpace
-from jaxrl_e2e.settings import Json
 from jaxrl_e2e.storage import directory, file_names, files
 from jaxrl_e2e.storage.directory import RunDir
 from jaxrl_e2e.storage.scores import PER_STEP, RATING, RETURN
+from jaxrl_e2e.system import redaction
+from jaxrl_e2e.system.errors import RunError, UsageError, require
 
 if TYPE_CHECKING:
     import optuna

@@ -8,12 +8,12 @@ import shutil
 from collections.abc import Sequence
 from pathlib import Path
 
-from jaxrl_e2e import schedules
 from jaxrl_e2e.config.config import Config
-from jaxrl_e2e.errors import RunError
-from jaxrl_e2e.settings import Json
+from jaxrl_e2e.core import schedules
+from jaxrl_e2e.core.settings import Json
 from jaxrl_e2e.storage import checkpoints, directory, file_names, files, metric_log, stored_policy
 from jaxrl_e2e.storage.saver import Saver
+from jaxrl_e2e.system.errors import RunError
 
 
 def joint_config(first: Config, trials: Sequence[Json], stored: Json | None) -> Config:

@@ -10,20 +10,20 @@ from pathlib import Path
 import jax
 import numpy as np
 
-from jaxrl_e2e import redaction, usercode
 from jaxrl_e2e.config import resolve
 from jaxrl_e2e.config.config import Config
+from jaxrl_e2e.core.settings import Json
 from jaxrl_e2e.envs.wrappers import StandardEnv
-from jaxrl_e2e.errors import RunError, Stopped, UsageError
 from jaxrl_e2e.program.sharded import ShardedProgram
 from jaxrl_e2e.searching import together
 from jaxrl_e2e.searching.study import CRASHED, DIVERGED, FINISHED, INVALID, PRUNED, TOGETHER, Curves
-from jaxrl_e2e.settings import Json
 from jaxrl_e2e.storage import directory, metric_log
 from jaxrl_e2e.storage.metric_log import Row
 from jaxrl_e2e.storage.scores import RATING, WeightedMeans, iqm, late_start
+from jaxrl_e2e.system import redaction, usercode
+from jaxrl_e2e.system.errors import RunError, Stopped, UsageError
 from jaxrl_e2e.training import build, session, train, weight_sources
-from jaxrl_e2e.training.hooks import CALLBACK, Hook, Start
+from jaxrl_e2e.training.hooks.base import CALLBACK, Hook, Start
 
 CACHED_PROGRAMS = 16
 _DATA = ("seed", "total_steps", "run_dir", "log_every")  # Like the floats, they shape no program.

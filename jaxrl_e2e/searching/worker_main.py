@@ -11,7 +11,7 @@ import time
 from collections.abc import Mapping
 from pathlib import Path
 
-from jaxrl_e2e import subprocesses
+from jaxrl_e2e.system import subprocesses
 
 
 def main() -> None:
@@ -33,7 +33,7 @@ def main() -> None:
         return json.loads(inbox.get())
 
     threading.Thread(target=listen, daemon=True).start()
-    from jaxrl_e2e.envs import gymnax
+    from jaxrl_e2e.envs.suites import gymnax
     from jaxrl_e2e.searching.trial import TrialRunner
 
     gymnax.defers_plotting_imports = True

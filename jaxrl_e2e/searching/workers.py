@@ -10,12 +10,12 @@ import numpy as np
 
 from jaxrl_e2e.backend import hardware, resources
 from jaxrl_e2e.config.options import Options
+from jaxrl_e2e.core.settings import Json
 from jaxrl_e2e.envs.host.simulators import INDEX_SHARE
-from jaxrl_e2e.errors import UsageError
 from jaxrl_e2e.searching import worker_main
-from jaxrl_e2e.settings import Json
-from jaxrl_e2e.signals import STOP_SIGNALS
-from jaxrl_e2e.subprocesses import Share, Worker, describe_exit
+from jaxrl_e2e.system.errors import UsageError
+from jaxrl_e2e.system.signals import STOP_SIGNALS
+from jaxrl_e2e.system.subprocesses import Share, Worker, describe_exit
 
 _PASSED_ON = ("trust_code", "env_groups", "xla_options")
 

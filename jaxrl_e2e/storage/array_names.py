@@ -13,11 +13,11 @@ import jax.numpy as jnp
 
 from jaxrl_e2e.agents.replay import Replay
 from jaxrl_e2e.agents.step_replay import Frames, StepReplay
+from jaxrl_e2e.core.types import Inputs, Prediction, TimeStep, Trajectory, Tree
 from jaxrl_e2e.program.compensated import CompensatedSum
 from jaxrl_e2e.program.metrics import EpisodeStats
 from jaxrl_e2e.program.moments import Moments
 from jaxrl_e2e.program.state import Actors, LearnerState
-from jaxrl_e2e.types import Inputs, Prediction, TimeStep, Trajectory, Tree
 
 Arrays = dict[str, Tree]  # Arrays, or their shapes, by stored name.
 PARAMS, MOMENTS, STATE, BEST = "learner.params", "learner.moments", "learner.state", "best"

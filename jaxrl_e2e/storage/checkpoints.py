@@ -22,14 +22,14 @@ import jax
 import numpy as np
 
 from jaxrl_e2e.backend import cluster, transfer
-from jaxrl_e2e.errors import RunError
-from jaxrl_e2e.settings import Json
+from jaxrl_e2e.core.settings import Json
+from jaxrl_e2e.core.types import Tree
 from jaxrl_e2e.storage import file_names, files
 from jaxrl_e2e.storage.array_names import Arrays
 from jaxrl_e2e.storage.bucket import paths as buckets
 from jaxrl_e2e.storage.file_names import CHECKPOINTS, MANIFEST
-from jaxrl_e2e.streams import warn
-from jaxrl_e2e.types import Tree
+from jaxrl_e2e.system.errors import RunError
+from jaxrl_e2e.system.streams import warn
 
 ORBAX_INDEX = "manifest.ocdbt"  # orbax's index over the arrays of all processes.
 

@@ -10,15 +10,16 @@ from pathlib import Path
 
 import filelock
 
-from jaxrl_e2e import locations, redaction, revisions
 from jaxrl_e2e.config import trust
 from jaxrl_e2e.config.options import CODE_FLAGS
-from jaxrl_e2e.errors import RunError, UsageError
-from jaxrl_e2e.settings import Json
+from jaxrl_e2e.core import revisions
+from jaxrl_e2e.core.settings import Json
 from jaxrl_e2e.storage import files, migrate
 from jaxrl_e2e.storage.bucket import paths as buckets
 from jaxrl_e2e.storage.bucket.mirror import in_use
 from jaxrl_e2e.storage.file_names import CONFIG, LOCK, METRICS, NEWEST, STAGING, SUMMARY, TRIALS
+from jaxrl_e2e.system import locations, redaction
+from jaxrl_e2e.system.errors import RunError, UsageError
 
 _REQUIRED: dict[str, type] = dict.fromkeys(("agent", "base_agent", "env", "network"), str)
 _REQUIRED |= dict.fromkeys(("spaces", "sources", "versions"), dict)

@@ -7,10 +7,10 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from jaxrl_e2e import settings
-from jaxrl_e2e.errors import RunError, UsageError
-from jaxrl_e2e.settings import Json
+from jaxrl_e2e.core import settings
+from jaxrl_e2e.core.settings import Json
 from jaxrl_e2e.storage.bucket import paths as buckets
+from jaxrl_e2e.system.errors import RunError, UsageError
 
 
 @contextlib.contextmanager

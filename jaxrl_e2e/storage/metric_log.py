@@ -10,12 +10,12 @@ from pathlib import Path
 
 import numpy as np
 
+from jaxrl_e2e.core.settings import Json
 from jaxrl_e2e.program.faults import FAULTS
 from jaxrl_e2e.program.metrics import ACHIEVEMENT
-from jaxrl_e2e.settings import Json
 from jaxrl_e2e.storage import file_names, files, tensorboard
 from jaxrl_e2e.storage.directory import RunDir
-from jaxrl_e2e.streams import warn
+from jaxrl_e2e.system.streams import warn
 
 Row = Json  # One member's metrics at one log point.
 _COUNTS = "member", "step", "episodes"

@@ -5,10 +5,10 @@ import os
 import re
 from pathlib import Path
 
-from jaxrl_e2e import imports, redaction, usercode
 from jaxrl_e2e.config.sources import OBJECT
-from jaxrl_e2e.settings import Json
+from jaxrl_e2e.core.settings import Json
 from jaxrl_e2e.storage import file_names, files
+from jaxrl_e2e.system import imports, redaction, usercode
 
 _BEFORE_REVISION_2 = {"normalize_booleans": True, "pixel_epsilon": None}
 _ADDED_ARRAYS = [

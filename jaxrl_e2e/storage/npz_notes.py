@@ -2,13 +2,13 @@
 
 from pathlib import Path
 
-from jaxrl_e2e import revisions, schedules
 from jaxrl_e2e.config.config import METADATA
 from jaxrl_e2e.config.options import OPERATIONAL
-from jaxrl_e2e.settings import Json
+from jaxrl_e2e.core import revisions, schedules
+from jaxrl_e2e.core.settings import Json
+from jaxrl_e2e.core.types import ENV_PREFIX
 from jaxrl_e2e.storage import directory, metric_log, scores, weights
 from jaxrl_e2e.storage.array_names import nested
-from jaxrl_e2e.types import ENV_PREFIX
 
 OF_ONE_RUN = {*OPERATIONAL, *METADATA, "seed", "num_seeds", "init_from", "frozen_teams"}
 

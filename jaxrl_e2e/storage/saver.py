@@ -13,16 +13,16 @@ import threading
 from collections.abc import Callable
 from pathlib import Path
 
-from jaxrl_e2e import settings
 from jaxrl_e2e.backend import cluster, transfer
-from jaxrl_e2e.settings import Json
+from jaxrl_e2e.core import settings
+from jaxrl_e2e.core.settings import Json
 from jaxrl_e2e.storage import checkpoints, file_names, files
 from jaxrl_e2e.storage.array_names import Arrays
 from jaxrl_e2e.storage.bucket import paths as buckets
 from jaxrl_e2e.storage.checkpoints import Checkpoint
 from jaxrl_e2e.storage.directory import RunDir
 from jaxrl_e2e.storage.file_names import CHECKPOINTS, MANIFEST
-from jaxrl_e2e.streams import warn
+from jaxrl_e2e.system.streams import warn
 
 _MOST_READ_BACK = 2**24  # Elements of an array that is read back to verify the first checkpoint.
 _SYSTEM_ERROR = re.compile(r"OS error \d+: (?:E\w+ )?([^\]]+)")  # As tensorstore words it.

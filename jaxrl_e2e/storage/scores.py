@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
+from jaxrl_e2e.core.settings import Json
 from jaxrl_e2e.program.metrics import ACHIEVEMENT
-from jaxrl_e2e.settings import Json
 from jaxrl_e2e.storage.metric_log import CRAFTER_SCORE, Row, rounded, with_crafter_score
 
 RETURN, PER_STEP = "episode_return", "reward_per_step"

@@ -2,13 +2,13 @@
 
 import numpy as np
 
-from jaxrl_e2e import usercode
 from jaxrl_e2e.backend import cluster
-from jaxrl_e2e.errors import UsageError
+from jaxrl_e2e.core.types import Host
 from jaxrl_e2e.storage.array_names import Arrays
 from jaxrl_e2e.storage.checkpoints import Checkpoint
-from jaxrl_e2e.streams import warn
-from jaxrl_e2e.types import Host
+from jaxrl_e2e.system import usercode
+from jaxrl_e2e.system.errors import UsageError
+from jaxrl_e2e.system.streams import warn
 
 NAME = "simulators.state"  # [members, envs, length] Each env's JSON, as bytes padded with spaces.
 

@@ -6,14 +6,14 @@ import jax
 import numpy as np
 
 from jaxrl_e2e.backend import cluster
-from jaxrl_e2e.errors import UsageError
+from jaxrl_e2e.core.types import Tree
 from jaxrl_e2e.program.faults import FAULTS
 from jaxrl_e2e.program.state import State
 from jaxrl_e2e.storage import migrate
 from jaxrl_e2e.storage.array_names import EARLIER_NAMES, Arrays, filled, storable
 from jaxrl_e2e.storage.checkpoints import Checkpoint
-from jaxrl_e2e.streams import warn
-from jaxrl_e2e.types import Tree
+from jaxrl_e2e.system.errors import UsageError
+from jaxrl_e2e.system.streams import warn
 
 _IF_DROPPED = {
     "actors": "The saved env states no longer fit the env, so the envs start new episodes.",

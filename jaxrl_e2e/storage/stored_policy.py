@@ -14,9 +14,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
 
-from jaxrl_e2e import backend, spaces, usercode
+from jaxrl_e2e import backend
 from jaxrl_e2e.agents.base import Agent
 from jaxrl_e2e.config.config import Config, hyper_of
+from jaxrl_e2e.core import spaces
+from jaxrl_e2e.core.settings import Json
+from jaxrl_e2e.core.types import Array, Clock, Inputs, Prediction, Tree
 from jaxrl_e2e.networks.heads import Head, head_for
 from jaxrl_e2e.networks.model import Model
 from jaxrl_e2e.networks.torsos import Architecture
@@ -24,9 +27,8 @@ from jaxrl_e2e.program import normalizers
 from jaxrl_e2e.program.initial import state_shapes
 from jaxrl_e2e.program.members import bind, index_tree, select
 from jaxrl_e2e.program.state import Member
-from jaxrl_e2e.settings import Json
 from jaxrl_e2e.storage.array_names import MOMENTS, PARAMS, STATE, filled, named, storable
-from jaxrl_e2e.types import Array, Clock, Inputs, Prediction, Tree
+from jaxrl_e2e.system import usercode
 
 SUFFIX = ".jaxexport"  # The file has the SHA-256 of the serialised function, then the function.
 PLATFORMS = ("cpu", "cuda", "rocm", "tpu")

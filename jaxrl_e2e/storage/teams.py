@@ -2,9 +2,9 @@
 
 import re
 
-from jaxrl_e2e.errors import UsageError, refuse_unknown
-from jaxrl_e2e.settings import Json
+from jaxrl_e2e.core.settings import Json
 from jaxrl_e2e.storage.array_names import Arrays
+from jaxrl_e2e.system.errors import UsageError, refuse_unknown
 
 
 def names_of(config: Json) -> list[str]:

@@ -13,7 +13,7 @@ from pathlib import Path
 
 import crc32c
 
-from jaxrl_e2e.settings import Json
+from jaxrl_e2e.core.settings import Json
 
 MEMBERS = 64  # TensorBoard cannot draw more curves than this legibly.
 

@@ -9,16 +9,16 @@ from typing import BinaryIO
 
 import numpy as np
 
-from jaxrl_e2e import spaces
-from jaxrl_e2e.errors import RunError, UsageError
+from jaxrl_e2e.core import spaces
+from jaxrl_e2e.core.settings import Json
 from jaxrl_e2e.networks.images import input_divisor
-from jaxrl_e2e.settings import Json
 from jaxrl_e2e.storage import checkpoints, file_names, migrate
 from jaxrl_e2e.storage.array_names import ACTING, BEST, MOMENTS
 from jaxrl_e2e.storage.bucket import paths as buckets
 from jaxrl_e2e.storage.checkpoints import Checkpoint
 from jaxrl_e2e.storage.teams import array_name
-from jaxrl_e2e.streams import warn
+from jaxrl_e2e.system.errors import RunError, UsageError
+from jaxrl_e2e.system.streams import warn
 
 Weights = dict[str, np.ndarray]
 

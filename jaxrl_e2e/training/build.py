@@ -5,19 +5,20 @@ from collections.abc import Sequence
 
 import jax
 
-from jaxrl_e2e import backend, spaces
+from jaxrl_e2e import backend
 from jaxrl_e2e.backend import cluster
 from jaxrl_e2e.backend import mesh as meshes
 from jaxrl_e2e.backend.tuning import Workload
 from jaxrl_e2e.config.config import Config
 from jaxrl_e2e.config.options import compiler_options
-from jaxrl_e2e.errors import UsageError
-from jaxrl_e2e.formatting import readable_bytes
+from jaxrl_e2e.core import spaces
 from jaxrl_e2e.networks.model import Model
 from jaxrl_e2e.program.shapes import Shapes, infer_shapes
 from jaxrl_e2e.program.sharded import ShardedProgram
 from jaxrl_e2e.program.team_update import TeamUpdate
 from jaxrl_e2e.program.update import Update
+from jaxrl_e2e.system.errors import UsageError
+from jaxrl_e2e.system.formatting import readable_bytes
 from jaxrl_e2e.training import effects, memory
 
 

@@ -5,14 +5,14 @@ from collections.abc import Iterable
 import jax
 import jax.numpy as jnp
 
-from jaxrl_e2e import schedules
 from jaxrl_e2e.agents import optimizers
-from jaxrl_e2e.backend import dataflow
+from jaxrl_e2e.backend.analysis import dataflow
 from jaxrl_e2e.config.config import Config, hyper_of
-from jaxrl_e2e.errors import UsageError
+from jaxrl_e2e.core import schedules
+from jaxrl_e2e.core.types import Array, Tree
 from jaxrl_e2e.program.members import index_tree
 from jaxrl_e2e.program.update import Update
-from jaxrl_e2e.types import Array, Tree
+from jaxrl_e2e.system.errors import UsageError
 
 ALWAYS_READ = {"learning_rate", "gamma"}  # The commonest sweeps are spared a trace.
 

@@ -5,10 +5,10 @@ import math
 
 import numpy as np
 
-from jaxrl_e2e import schedules
 from jaxrl_e2e.agents import optimizers
 from jaxrl_e2e.config.config import Config
-from jaxrl_e2e.schedules import Timeline
+from jaxrl_e2e.core import schedules
+from jaxrl_e2e.core.schedules import Timeline
 
 _SPENT = 0.1  # A learning rate below this share of its first value has decayed to nothing.
 _WARM_UP = 0.2  # The share of the remaining updates over which such a rate rises again.

@@ -6,23 +6,23 @@ from typing import cast
 
 import jax
 
-from jaxrl_e2e import settings
 from jaxrl_e2e.agents import checks, optimizers
 from jaxrl_e2e.agents.base import Agent
 from jaxrl_e2e.config import inheritance
 from jaxrl_e2e.config.config import Config
-from jaxrl_e2e.errors import UsageError
+from jaxrl_e2e.core import settings
+from jaxrl_e2e.core.settings import Json
+from jaxrl_e2e.core.types import Tree
 from jaxrl_e2e.program import normalizers
 from jaxrl_e2e.program.members import map_members
 from jaxrl_e2e.program.state import Member, State
 from jaxrl_e2e.program.update import Update
-from jaxrl_e2e.settings import Json
 from jaxrl_e2e.storage import teams, weights
 from jaxrl_e2e.storage.array_names import MOMENTS, PARAMS, filled, named, storable
 from jaxrl_e2e.storage.weights import Weights
-from jaxrl_e2e.streams import warn
+from jaxrl_e2e.system.errors import UsageError
+from jaxrl_e2e.system.streams import warn
 from jaxrl_e2e.training import weight_sources
-from jaxrl_e2e.types import Tree
 
 
 def load(config: Config, update: Update) -> Weights:

@@ -10,8 +10,8 @@ import traceback
 from collections.abc import Callable
 from typing import Any
 
-from jaxrl_e2e import signals, subprocesses
-from jaxrl_e2e.errors import RunError, UsageError
+from jaxrl_e2e.system import signals, subprocesses
+from jaxrl_e2e.system.errors import RunError, UsageError
 
 TASK, SIGNAL, ANSWER = "task", "signal", "answer"  # From the supervisor.
 ROWS, RESULT, ERROR = "rows", "result", "error"  # To it.
@@ -62,7 +62,7 @@ def main() -> None:
 def _run(flags: dict[str, Any], pickled: bytes, callback: Callable[..., bool] | None) -> object:
     from jaxrl_e2e.backend import devices
     from jaxrl_e2e.backend.placement import Placement
-    from jaxrl_e2e.envs import gymnax
+    from jaxrl_e2e.envs.suites import gymnax
 
     gymnax.defers_plotting_imports = True
     with devices.use(Placement(**flags)):  # First, since unpickling an array would start JAX.

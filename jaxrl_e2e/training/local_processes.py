@@ -20,14 +20,14 @@ from typing import Any, TypeVar
 import cloudpickle
 import numpy as np
 
-from jaxrl_e2e import settings
 from jaxrl_e2e.backend import cluster, hardware, resources
 from jaxrl_e2e.backend.placement import Placement
 from jaxrl_e2e.config.resolve import Request
-from jaxrl_e2e.errors import RunError, UsageError
-from jaxrl_e2e.settings import Json
-from jaxrl_e2e.signals import Stopper
-from jaxrl_e2e.subprocesses import Share, Worker, describe_exit
+from jaxrl_e2e.core import settings
+from jaxrl_e2e.core.settings import Json
+from jaxrl_e2e.system.errors import RunError, UsageError
+from jaxrl_e2e.system.signals import Stopper
+from jaxrl_e2e.system.subprocesses import Share, Worker, describe_exit
 from jaxrl_e2e.training import local_main
 
 _Result = TypeVar("_Result")

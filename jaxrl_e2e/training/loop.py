@@ -6,21 +6,21 @@ from collections.abc import Sequence
 
 import jax
 
-from jaxrl_e2e import redaction
 from jaxrl_e2e.backend import cluster
-from jaxrl_e2e.errors import RunError
+from jaxrl_e2e.core.settings import Json
 from jaxrl_e2e.program.sharded import Chunk
 from jaxrl_e2e.program.state import State
-from jaxrl_e2e.settings import Json
-from jaxrl_e2e.signals import Stopper
 from jaxrl_e2e.storage import metric_log, simulator_states, snapshot
 from jaxrl_e2e.storage.metric_log import MetricLog, Row
 from jaxrl_e2e.storage.saver import Saver
-from jaxrl_e2e.streams import warn
-from jaxrl_e2e.training import summary
-from jaxrl_e2e.training.health import HealthCheck, MemberStatus
-from jaxrl_e2e.training.hooks import Hook, Start, View
-from jaxrl_e2e.training.summary import Progress
+from jaxrl_e2e.system import redaction
+from jaxrl_e2e.system.errors import RunError
+from jaxrl_e2e.system.signals import Stopper
+from jaxrl_e2e.system.streams import warn
+from jaxrl_e2e.training.hooks.base import Hook, Start, View
+from jaxrl_e2e.training.output import summary
+from jaxrl_e2e.training.output.health import HealthCheck, MemberStatus
+from jaxrl_e2e.training.output.summary import Progress
 
 CHUNK_SECONDS = 1.0
 

@@ -4,11 +4,11 @@ from typing import NamedTuple
 
 from jaxrl_e2e.backend import resources, targets
 from jaxrl_e2e.config.config import Config
-from jaxrl_e2e.errors import UsageError
-from jaxrl_e2e.formatting import readable_bytes
 from jaxrl_e2e.program.shapes import nbytes
 from jaxrl_e2e.program.sharded import ShardedProgram
 from jaxrl_e2e.program.update import Update
+from jaxrl_e2e.system.errors import UsageError
+from jaxrl_e2e.system.formatting import readable_bytes
 
 
 class _Part(NamedTuple):

@@ -8,14 +8,15 @@ from typing import NamedTuple
 import jax
 from jax import lax
 
-from jaxrl_e2e.backend import cluster, costs
+from jaxrl_e2e.backend import cluster
+from jaxrl_e2e.backend.analysis import costs
 from jaxrl_e2e.backend.tuning import CompilerOptions
 from jaxrl_e2e.config.config import Config
-from jaxrl_e2e.errors import first_line
+from jaxrl_e2e.core.types import Array
 from jaxrl_e2e.program.sharded import Chunk, ShardedProgram
 from jaxrl_e2e.program.state import PARTITION, REPLICATED, State
-from jaxrl_e2e.streams import warn
-from jaxrl_e2e.types import Array
+from jaxrl_e2e.system.errors import first_line
+from jaxrl_e2e.system.streams import warn
 
 RunChunk = Callable[[State, Chunk], State]
 

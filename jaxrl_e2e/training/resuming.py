@@ -5,12 +5,12 @@ from pathlib import Path
 import jax
 import numpy as np
 
-from jaxrl_e2e import masks, schedules, spaces
 from jaxrl_e2e.backend import cluster
 from jaxrl_e2e.config.config import Config
-from jaxrl_e2e.errors import UsageError
+from jaxrl_e2e.core import masks, schedules, spaces
+from jaxrl_e2e.core.settings import Json
+from jaxrl_e2e.core.types import Inputs, TimeStep, Tree
 from jaxrl_e2e.program.state import State
-from jaxrl_e2e.settings import Json
 from jaxrl_e2e.storage import (
     checkpoints,
     file_names,
@@ -20,7 +20,7 @@ from jaxrl_e2e.storage import (
 )
 from jaxrl_e2e.storage.array_names import nested
 from jaxrl_e2e.storage.checkpoints import Checkpoint
-from jaxrl_e2e.types import Inputs, TimeStep, Tree
+from jaxrl_e2e.system.errors import UsageError
 
 
 def restored(config: Config, fresh: State, checkpoint: Checkpoint, metrics: list[str]) -> State:

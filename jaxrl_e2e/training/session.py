@@ -5,20 +5,21 @@ import functools
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from jaxrl_e2e import settings, streams
 from jaxrl_e2e.backend import cluster, devices
 from jaxrl_e2e.config import sources
 from jaxrl_e2e.config.config import Config
 from jaxrl_e2e.config.options import OPERATIONAL, Options
 from jaxrl_e2e.config.resolve import Given, Request
-from jaxrl_e2e.errors import UsageError
-from jaxrl_e2e.settings import Json
-from jaxrl_e2e.signals import Stopper
+from jaxrl_e2e.core import settings
+from jaxrl_e2e.core.settings import Json
 from jaxrl_e2e.storage import directory, file_names
 from jaxrl_e2e.storage.bucket import paths as buckets
 from jaxrl_e2e.storage.directory import RunDir
+from jaxrl_e2e.system import streams
+from jaxrl_e2e.system.errors import UsageError
+from jaxrl_e2e.system.signals import Stopper
 from jaxrl_e2e.training import weight_sources
-from jaxrl_e2e.training.console import Console
+from jaxrl_e2e.training.output.console import Console
 
 # Processes may differ only in these.
 _PER_PROCESS = OPERATIONAL - {"mesh", "log_every", "run_dir", "eval_every", "wandb"}

@@ -9,13 +9,13 @@ from typing import NamedTuple
 
 import jax
 
-from jaxrl_e2e import references, settings, usercode
 from jaxrl_e2e.backend import cluster, mesh, transfer
 from jaxrl_e2e.config import resolve, trust
 from jaxrl_e2e.config.config import Config
 from jaxrl_e2e.config.options import Options
+from jaxrl_e2e.core import references, settings
+from jaxrl_e2e.core.settings import Json
 from jaxrl_e2e.program.sharded import ShardedProgram, abstract
-from jaxrl_e2e.settings import Json
 from jaxrl_e2e.storage import (
     checkpoints,
     directory,
@@ -26,24 +26,17 @@ from jaxrl_e2e.storage import (
 from jaxrl_e2e.storage.checkpoints import Checkpoint
 from jaxrl_e2e.storage.directory import RunDir
 from jaxrl_e2e.storage.metric_log import Row
-from jaxrl_e2e.streams import warn
-from jaxrl_e2e.training import (
-    announce,
-    build,
-    dry_run,
-    extension,
-    init_from,
-    resuming,
-    session,
-    summary,
-)
-from jaxrl_e2e.training.evaluation_hook import BestWeights, Evaluator
-from jaxrl_e2e.training.hooks import Callback, MakeHook, Start
+from jaxrl_e2e.system import usercode
+from jaxrl_e2e.system.streams import warn
+from jaxrl_e2e.training import build, extension, init_from, resuming, session
+from jaxrl_e2e.training.hooks.base import Callback, MakeHook, Start
+from jaxrl_e2e.training.hooks.evaluation import BestWeights, Evaluator
+from jaxrl_e2e.training.hooks.self_play import SelfPlay
+from jaxrl_e2e.training.hooks.wandb import WandbLog
 from jaxrl_e2e.training.loop import Loop
-from jaxrl_e2e.training.self_play_hook import SelfPlay
+from jaxrl_e2e.training.output import announce, dry_run, summary
+from jaxrl_e2e.training.output.summary import Progress
 from jaxrl_e2e.training.session import Session
-from jaxrl_e2e.training.summary import Progress
-from jaxrl_e2e.training.wandb_hook import WandbLog
 
 
 class Outcome(NamedTuple):

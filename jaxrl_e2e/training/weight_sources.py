@@ -6,15 +6,16 @@ import zipfile
 from pathlib import Path
 from typing import NamedTuple
 
-from jaxrl_e2e import locations, settings, usercode
 from jaxrl_e2e.agents import registry as agents
 from jaxrl_e2e.backend import cluster
 from jaxrl_e2e.config import inheritance, presets, resolve, trust
 from jaxrl_e2e.config.options import Options
-from jaxrl_e2e.errors import UsageError
-from jaxrl_e2e.settings import Json
+from jaxrl_e2e.core import settings
+from jaxrl_e2e.core.settings import Json
 from jaxrl_e2e.storage import directory, npz_notes, teams, weights
 from jaxrl_e2e.storage.bucket.objects import Objects
+from jaxrl_e2e.system import locations, usercode
+from jaxrl_e2e.system.errors import UsageError
 
 
 class Source(NamedTuple):

@@ -11,7 +11,7 @@ from support import EXAMPLES, TINY, Compiled, probe
 
 import jaxrl_e2e as rl
 from jaxrl_e2e.agents import replay
-from jaxrl_e2e.types import Inputs, Trajectory
+from jaxrl_e2e.core.types import Inputs, Trajectory
 
 PLAIN = dict(preset="none", gamma=0.75, hidden_sizes="16", num_envs=16, rollout_length=8)
 LEARNING = {

@@ -8,8 +8,8 @@ import pytest
 
 import jaxrl_e2e as rl
 from jaxrl_e2e.agents import impala, ppo, sac
+from jaxrl_e2e.core.types import Clock, Inputs, Prediction, Shard, Trajectory
 from jaxrl_e2e.networks.heads import BoxHead, DiscreteHead
-from jaxrl_e2e.types import Clock, Inputs, Prediction, Shard, Trajectory
 
 ENTROPY = 0.562335  # Of the probabilities 0.75 and 0.25.
 

@@ -10,7 +10,7 @@ from support import TINY, Compiled, hashes, probe, rows
 
 import jaxrl_e2e as rl
 from jaxrl_e2e.agents import optimizers, ppo
-from jaxrl_e2e.types import Clock
+from jaxrl_e2e.core.types import Clock
 
 ONE_EPOCH = dict(env=probe("Drift"), preset="none", num_epochs=1, **TINY)
 REFERENCES = {

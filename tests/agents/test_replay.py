@@ -8,9 +8,9 @@ from support import Compiled, config_of, probe, trace_chunk
 
 import jaxrl_e2e as rl
 from jaxrl_e2e.agents import categorical, step_replay
+from jaxrl_e2e.core.types import Inputs, Trajectory
 from jaxrl_e2e.program.shapes import nbytes
 from jaxrl_e2e.training import build
-from jaxrl_e2e.types import Inputs, Trajectory
 
 
 class Audited(rl.DQN):

@@ -10,12 +10,14 @@ import pytest
 from support import TINY, Compiled, config_of, probe, tune_as_accelerator
 
 import jaxrl_e2e as rl
-from jaxrl_e2e.backend import launches, targets, tuning, xla_options
+from jaxrl_e2e.backend import targets, tuning, xla_options
+from jaxrl_e2e.backend.analysis import launches
 from jaxrl_e2e.backend.mesh import name_of
 from jaxrl_e2e.config import resolve
 from jaxrl_e2e.config.options import Options, compiler_options
 from jaxrl_e2e.experiments import benchmark
-from jaxrl_e2e.training import announce, build, memory
+from jaxrl_e2e.training import build, memory
+from jaxrl_e2e.training.output import announce
 
 RAW = dict(optimizer="sgd", learning_rate=0.1, max_grad_norm=0, lr_schedule="constant")
 

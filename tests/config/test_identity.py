@@ -15,9 +15,9 @@ from simulators import Steady, Strict
 from support import TINY, config_of, contents, edit_config, make_env, probe
 
 import jaxrl_e2e as rl
-from jaxrl_e2e import fingerprints
 from jaxrl_e2e.envs import registry
 from jaxrl_e2e.experiments import evaluate, export, report
+from jaxrl_e2e.system import fingerprints
 
 SHORT = dict(total_steps=64, run_dir="r", **TINY)
 HOSTED = SHORT | dict(env_workers=0)

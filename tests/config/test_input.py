@@ -20,9 +20,9 @@ from support import (
 )
 
 import jaxrl_e2e as rl
-from jaxrl_e2e import settings
 from jaxrl_e2e.config import flagfiles, presets
 from jaxrl_e2e.config.options import Options
+from jaxrl_e2e.core import settings
 from jaxrl_e2e.experiments import train
 from jaxrl_e2e.training import build
 

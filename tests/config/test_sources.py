@@ -11,11 +11,11 @@ import pytest
 from support import TINY, arguments, lines, write_run
 
 import jaxrl_e2e as rl
-from jaxrl_e2e import usercode
 from jaxrl_e2e.config import sources
 from jaxrl_e2e.config.resolve import Request
 from jaxrl_e2e.experiments import report, search
 from jaxrl_e2e.searching.space import define
+from jaxrl_e2e.system import usercode
 
 ENV = """
 import jax, jaxrl_e2e as rl

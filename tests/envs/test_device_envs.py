@@ -8,7 +8,7 @@ from gymnax.environments import environment, spaces
 from support import EXAMPLES, TINY, Compiled, config_of, make_env, probe, trace_chunk
 
 import jaxrl_e2e as rl
-from jaxrl_e2e import usercode
+from jaxrl_e2e.system import usercode
 
 
 def play(env, actions, envs=2):

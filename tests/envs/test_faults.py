@@ -19,8 +19,8 @@ from support import TINY, Compiled, finish, launch, make_env, probe, simulator, 
 
 import jaxrl_e2e as rl
 from jaxrl_e2e.envs import check
-from jaxrl_e2e.envs.host import envpool as envpool_suite
 from jaxrl_e2e.envs.host.handle import PoolRequest
+from jaxrl_e2e.envs.suites import envpool as envpool_suite
 from jaxrl_e2e.experiments import check_env
 
 HOSTED = dict(total_steps=64, env_workers=0, **TINY)

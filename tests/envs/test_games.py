@@ -9,8 +9,8 @@ from support import TINY, Compiled, make_env
 
 import jaxrl_e2e as rl
 from jaxrl_e2e.envs import check
-from jaxrl_e2e.envs import pettingzoo as named
 from jaxrl_e2e.envs.host import turns
+from jaxrl_e2e.envs.suites import pettingzoo as named
 
 HOSTED = [
     name for name, (_, spec) in named._specs().items() if spec.namespace in ("mpe", "classic")

@@ -25,13 +25,13 @@ from support import (
 )
 
 import jaxrl_e2e as rl
-from jaxrl_e2e import subprocesses
 from jaxrl_e2e.backend.cpu import CpuTuning
 from jaxrl_e2e.backend.tuning import Tuning
-from jaxrl_e2e.envs.host import envpool as envpool_suite
 from jaxrl_e2e.envs.host.handle import SimulatorHost
+from jaxrl_e2e.envs.suites import envpool as envpool_suite
 from jaxrl_e2e.program import learner, overlap
 from jaxrl_e2e.storage import checkpoints
+from jaxrl_e2e.system import subprocesses
 
 WALK = dict(env=simulator("Walk"), **TINY)
 

@@ -7,8 +7,8 @@ import pytest
 from support import make_env
 
 import jaxrl_e2e as rl
-from jaxrl_e2e.envs import jaxmarl as adapter
 from jaxrl_e2e.envs.options import EnvOptions
+from jaxrl_e2e.envs.suites import jaxmarl as adapter
 
 jaxmarl = adapter._package()
 

@@ -11,8 +11,8 @@ import pytest
 from support import EXAMPLES, TINY, make_env
 
 import jaxrl_e2e as rl
-from jaxrl_e2e.envs import playground, robot_video
 from jaxrl_e2e.envs.options import EnvOptions
+from jaxrl_e2e.envs.suites import playground, robot_video
 
 pytestmark = pytest.mark.slow
 CARTPOLE, PENDULUM = "playground/CartpoleBalance", "brax/inverted_pendulum"

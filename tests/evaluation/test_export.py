@@ -11,7 +11,7 @@ import pytest
 from support import EXAMPLES, TINY, arguments, probe
 
 import jaxrl_e2e as rl
-from jaxrl_e2e import spaces
+from jaxrl_e2e.core import spaces
 from jaxrl_e2e.evaluation import onnx_graph
 from jaxrl_e2e.experiments import export
 from jaxrl_e2e.storage import weights

@@ -15,12 +15,13 @@ import pytest
 from support import EXAMPLES, TINY, arguments, contents, edit_config, make_env, probe, simulator
 
 import jaxrl_e2e as rl
-from jaxrl_e2e import redaction, references, usercode
 from jaxrl_e2e.config.options import Options
+from jaxrl_e2e.core import references
 from jaxrl_e2e.evaluation import evaluate as evaluating
 from jaxrl_e2e.evaluation import trained
 from jaxrl_e2e.experiments import evaluate, export, report, search
 from jaxrl_e2e.storage import stored_policy
+from jaxrl_e2e.system import redaction, usercode
 
 SHORT = dict(total_steps=64, run_dir="r", learning_rate=0.03, **TINY)
 OBSERVATIONS = np.random.default_rng(0).normal(size=(20, 3)).astype(np.float32)
@@ -153,7 +154,7 @@ def test_a_policy_runs_no_file_that_a_config_names(strangers, edit):
         "theirs.py:makedirs",
         "gymnasium.envs.registration:importlib.import_module",
         "gymnasium/this:Env-v0",
-        "jaxrl_e2e.usercode:load",
+        "jaxrl_e2e.system.usercode:load",
     ],
 )
 def test_a_config_calls_nothing_of_pythons_or_ours(strangers, env):

@@ -9,8 +9,8 @@ from support import make_env
 
 import jaxrl_e2e as rl
 from jaxrl_e2e.agents import sac
+from jaxrl_e2e.core.types import Inputs
 from jaxrl_e2e.networks import heads, torsos
-from jaxrl_e2e.types import Inputs
 
 
 def model_of(space, **settings):

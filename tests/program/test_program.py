@@ -12,8 +12,8 @@ from support import TINY, Compiled, config_of, override_perf, probe, trace_chunk
 import jaxrl_e2e as rl
 from jaxrl_e2e.agents.ppo import Batch
 from jaxrl_e2e.backend import mesh
+from jaxrl_e2e.core.types import Shard
 from jaxrl_e2e.training import build
-from jaxrl_e2e.types import Shard
 
 DRIFT = dict(env=probe("Drift"), **TINY)
 # With plain SGD and no clipping, the change in the weights is the sum of the raw gradients.

@@ -11,12 +11,13 @@ import pytest
 from support import TINY, arguments, finish, launch, lines, probe, simulator, summary, wait_for
 
 import jaxrl_e2e as rl
-from jaxrl_e2e import ranges, redaction, settings
 from jaxrl_e2e.config import flagfiles
 from jaxrl_e2e.config.options import Options
+from jaxrl_e2e.core import ranges, settings
 from jaxrl_e2e.experiments import report, search, train
 from jaxrl_e2e.searching import space, study, workers
 from jaxrl_e2e.storage import directory
+from jaxrl_e2e.system import redaction
 
 FLAGS = dict(env=simulator("Scripted"), total_steps=320, run_dir="s", **TINY)
 FLAGS |= dict(learning_rate="loguniform(1e-3,1e-1)", workers=1)

@@ -12,7 +12,7 @@ import pytest
 from support import TESTS, lines, rows, summary
 
 import jaxrl_e2e as rl
-from jaxrl_e2e import spaces
+from jaxrl_e2e.core import spaces
 from jaxrl_e2e.experiments import evolve, report, search
 from jaxrl_e2e.storage import checkpoints
 

@@ -12,8 +12,8 @@ import pytest
 from support import TESTS, contents, edit_config, lines
 
 import jaxrl_e2e as rl
-from jaxrl_e2e import spaces
 from jaxrl_e2e.config import flagfiles
+from jaxrl_e2e.core import spaces
 from jaxrl_e2e.experiments import breed, evaluate, export, report, search, train
 from jaxrl_e2e.storage import directory
 

@@ -7,7 +7,7 @@ import pytest
 from support import TINY, Compiled, arguments, hashes, lines, probe, rows, simulator, summary
 
 import jaxrl_e2e as rl
-from jaxrl_e2e import ranges
+from jaxrl_e2e.core import ranges
 from jaxrl_e2e.experiments import evolve, report, train
 from jaxrl_e2e.program.breeding import breed
 from jaxrl_e2e.program.sharded import ShardedProgram

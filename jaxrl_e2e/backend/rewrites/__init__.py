@@ -11,9 +11,9 @@ import jax
 from jax import lax
 from jax.extend import core
 
-from jaxrl_e2e.backend.costs import shapes_of
+from jaxrl_e2e.backend.analysis.costs import shapes_of
 from jaxrl_e2e.backend.rewrites import convolutions, lapack
-from jaxrl_e2e.types import Tree
+from jaxrl_e2e.core.types import Tree
 
 
 def with_cpu_rewrites(f: Callable[..., Tree]) -> Callable[..., Tree]:

@@ -14,8 +14,8 @@ import numpy as np
 from jax import lax
 from jax.extend import core
 
-from jaxrl_e2e.backend.costs import shapes_of
-from jaxrl_e2e.types import Array, Tree
+from jaxrl_e2e.backend.analysis.costs import shapes_of
+from jaxrl_e2e.core.types import Array, Tree
 
 _Convolve = Callable[[Array, Array], Array]
 

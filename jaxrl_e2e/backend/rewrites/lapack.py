@@ -11,8 +11,8 @@ import jax
 from jax import lax
 from jax.extend import core
 
-from jaxrl_e2e.backend.costs import shapes_of
-from jaxrl_e2e.types import Array, Tree
+from jaxrl_e2e.backend.analysis.costs import shapes_of
+from jaxrl_e2e.core.types import Array, Tree
 
 LAPACK = {
     *("cholesky", "eig", "eigh", "geqp3", "geqrf", "hessenberg", "householder_product", "lu"),

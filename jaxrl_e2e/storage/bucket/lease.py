@@ -12,7 +12,7 @@ import time
 from pathlib import Path
 
 from jaxrl_e2e.storage.bucket.objects import Objects
-from jaxrl_e2e.streams import warn
+from jaxrl_e2e.system.streams import warn
 
 FOLDER = ".lock"
 RENEWAL_SECONDS, EXPIRY_SECONDS = 3.0, 30.0

@@ -19,7 +19,6 @@ from pathlib import Path, PurePosixPath
 import filelock
 
 from jaxrl_e2e.backend import resources
-from jaxrl_e2e.errors import RunError, UsageError
 from jaxrl_e2e.storage.bucket.lease import Lease, Taken
 from jaxrl_e2e.storage.bucket.objects import Objects, for_each
 from jaxrl_e2e.storage.file_names import (
@@ -31,6 +30,7 @@ from jaxrl_e2e.storage.file_names import (
     SUMMARY,
     TRIALS,
 )
+from jaxrl_e2e.system.errors import RunError, UsageError
 
 # The order of uploads. Any other file has rank 1. Those after a manifest are read before the rest,
 # since a search's workers write on meanwhile.

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
-from jaxrl_e2e.errors import UsageError, require
+from jaxrl_e2e.system.errors import UsageError, require
 
 _LIBRARIES = {"gs": "gcsfs", "s3": "s3fs"}
 _AT_ONCE = 8

@@ -9,28 +9,20 @@ from pathlib import Path
 
 import numpy as np
 
-from jaxrl_e2e import (
-    locations,
-    ranges,
-    redaction,
-    references,
-    revisions,
-    schedules,
-    settings,
-    usercode,
-)
 from jaxrl_e2e.backend import devices
 from jaxrl_e2e.config import flagfiles, resolve
 from jaxrl_e2e.config.options import CODE_FLAGS, Options
-from jaxrl_e2e.envs import foreign
+from jaxrl_e2e.core import ranges, references, revisions, schedules, settings
+from jaxrl_e2e.core.settings import Json, setting
 from jaxrl_e2e.envs import registry as envs
-from jaxrl_e2e.errors import UsageError
+from jaxrl_e2e.envs.suites import foreign
 from jaxrl_e2e.evaluation import evaluate, trained
-from jaxrl_e2e.formatting import number, table
-from jaxrl_e2e.settings import Json, setting
 from jaxrl_e2e.storage import file_names, files, metric_log, scores, weights
 from jaxrl_e2e.storage.array_names import storable
-from jaxrl_e2e.streams import warn
+from jaxrl_e2e.system import locations, redaction, usercode
+from jaxrl_e2e.system.errors import UsageError
+from jaxrl_e2e.system.formatting import number, table
+from jaxrl_e2e.system.streams import warn
 from jaxrl_e2e.training import build, init_from
 from jaxrl_e2e.training.population import evolve, selection, uploads
 from jaxrl_e2e.training.population.uploads import Upload, usable

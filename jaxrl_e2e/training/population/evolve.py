@@ -6,19 +6,19 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from jaxrl_e2e import ranges, references, schedules, settings
 from jaxrl_e2e.agents import registry as agents
 from jaxrl_e2e.agents.base import Agent
 from jaxrl_e2e.config import resolve, resume
 from jaxrl_e2e.config.config import Config
 from jaxrl_e2e.config.options import Options
-from jaxrl_e2e.errors import UsageError
-from jaxrl_e2e.ranges import Range
-from jaxrl_e2e.settings import Json, Values, setting
+from jaxrl_e2e.core import ranges, references, schedules, settings
+from jaxrl_e2e.core.ranges import Range
+from jaxrl_e2e.core.settings import Json, Values, setting
+from jaxrl_e2e.core.types import ENV_PREFIX
+from jaxrl_e2e.system.errors import UsageError
 from jaxrl_e2e.training import session, train
 from jaxrl_e2e.training.population import selection
 from jaxrl_e2e.training.population.generations import Generations
-from jaxrl_e2e.types import ENV_PREFIX
 
 _flag = functools.partial(setting, group="Population")
 

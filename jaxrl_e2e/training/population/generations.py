@@ -6,18 +6,18 @@ import os
 import jax
 import numpy as np
 
-from jaxrl_e2e import ranges, settings
 from jaxrl_e2e.backend import cluster
-from jaxrl_e2e.formatting import number
+from jaxrl_e2e.core import ranges, settings
+from jaxrl_e2e.core.types import Tree
 from jaxrl_e2e.program.breeding import breed
 from jaxrl_e2e.program.sharded import abstract
 from jaxrl_e2e.program.state import BY_MEMBER, PARTITION, State
 from jaxrl_e2e.storage import file_names, files, metric_log
 from jaxrl_e2e.storage.metric_log import Row
 from jaxrl_e2e.storage.scores import PER_STEP, RATING, RETURN, WeightedMeans
-from jaxrl_e2e.training.hooks import Hook, Start, View
+from jaxrl_e2e.system.formatting import number
+from jaxrl_e2e.training.hooks.base import Hook, Start, View
 from jaxrl_e2e.training.population import selection
-from jaxrl_e2e.types import Tree
 
 _BEGUN, _PARENT, _AVERAGED = (f"population.{name}" for name in ("begun", "parent", "averaged"))
 

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxrl_e2e.ranges import Range
+from jaxrl_e2e.core.ranges import Range
 
 STEP = 0.15  # The standard deviation of a mutation, as a part of the range.
 

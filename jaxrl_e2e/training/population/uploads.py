@@ -8,14 +8,14 @@ import statistics
 import zipfile
 from collections.abc import Collection, Sequence
 
-from jaxrl_e2e import settings
 from jaxrl_e2e.agents.base import Agent
 from jaxrl_e2e.config import inheritance
 from jaxrl_e2e.config.options import CODE_FLAGS, Options
-from jaxrl_e2e.errors import UsageError
-from jaxrl_e2e.settings import Json
+from jaxrl_e2e.core import settings
+from jaxrl_e2e.core.settings import Json
 from jaxrl_e2e.storage import npz_notes, weights
 from jaxrl_e2e.storage.array_names import PARAMS
+from jaxrl_e2e.system.errors import UsageError
 
 _MOST_GENERATIONS = 10**6
 

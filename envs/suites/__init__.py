@@ -1,0 +1,1 @@
+"""One adapter for each suite of envs, and what several of them share."""

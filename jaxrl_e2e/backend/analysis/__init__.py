@@ -1,0 +1,1 @@
+"""What a traced or compiled program costs and reads, found without running it."""

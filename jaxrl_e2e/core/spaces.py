@@ -1,0 +1,388 @@
+"""What observations and actions look like. NumPy only, since env workers import this.
+
+A space is a `Box` or a `Discrete`, or dicts and tuples of them. As an action space, such a nest
+becomes one `Composite`.
+"""
+
+import itertools
+import math
+from collections.abc import Callable, Collection, Iterator, Mapping
+from typing import Any, TypeAlias
+
+import numpy as np
+from numpy.typing import ArrayLike, DTypeLike
+
+from jaxrl_e2e.core.settings import Json
+from jaxrl_e2e.system.errors import UsageError, refuse_unknown
+
+Leaf: TypeAlias = "Box | Discrete"
+ActionSpace: TypeAlias = "Leaf | Composite"
+Space: TypeAlias = "Leaf | dict[Any, Space] | tuple[Space, ...]"
+Nest: TypeAlias = Any  # Values in the structure of a space.
+AnyArray: TypeAlias = Any  # A NumPy or a JAX array.
+MASK_KEY = "action_mask"
+WORLD_KEY = "world_state"  # The part of an observation that is for a central critic.
+OUTSIDE_SPACE = (
+    "The network cannot tell such values apart. Correct the env, or widen its observation_space."
+)
+
+
+class Box:
+    """Real numbers of any shape, between bounds that may be infinite.
+
+    Args:
+        low: The lower bound of all elements, or of each.
+        high: The upper bound, likewise.
+        shape: Default: that of the bounds.
+        dtype: What the env gives or takes. It is stored as uint8 or float32.
+    """
+
+    def __init__(
+        self,
+        low: ArrayLike,
+        high: ArrayLike,
+        shape: tuple[int, ...] | None = None,
+        dtype: DTypeLike = "float32",
+    ):
+        self.shape = np.broadcast(low, high).shape if shape is None else tuple(map(int, shape))
+        self.low = np.broadcast_to(np.asarray(low, np.float64), self.shape)
+        self.high = np.broadcast_to(np.asarray(high, np.float64), self.shape)
+        self.dtype = np.dtype(dtype)
+        self.size = math.prod(self.shape)
+        self.stored_dtype = np.dtype("uint8" if self.dtype in ("uint8", "bool") else "float32")
+
+    @property
+    def bounded(self) -> np.ndarray:
+        """Whether each element has both bounds. A bound of 1e30 or more counts as none."""
+        return np.maximum(np.abs(self.low), np.abs(self.high)) < 1e30
+
+    @property
+    def is_integer(self) -> bool:
+        return self.dtype.kind in "biu"
+
+    @property
+    def is_boolean(self) -> bool:
+        """Whether it holds only 0 and 1, as `MultiBinary` does."""
+        is_binary = self.is_integer and bool((self.low >= 0).all() and (self.high <= 1).all())
+        return self.dtype.kind == "b" or is_binary
+
+    def __repr__(self) -> str:
+        low, high = _brief(self.low.min(initial=np.inf)), _brief(self.high.max(initial=-np.inf))
+        return f"Box({low}, {high}, {self.shape}, {self.dtype})"
+
+
+class Discrete:
+    """Integers from `start` to `start + n - 1`.
+
+    Args:
+        n: How many values there are. An array makes one choice per element.
+        start: The least value, of all choices or of each.
+        dtype: What the env gives or takes.
+    """
+
+    stored_dtype = np.dtype("int32")
+
+    def __init__(self, n: ArrayLike, start: ArrayLike = 0, dtype: DTypeLike = "int32"):
+        self.n = np.asarray(n, np.int64)
+        self.shape: tuple[int, ...] = self.n.shape
+        self.start = np.broadcast_to(np.asarray(start, np.int64), self.shape)
+        self.low, self.high = self.start, self.start + self.n - 1
+        self.dtype = np.dtype(dtype)
+        self.size = int(self.n.sum())  # Of a one-hot code, of the logits and of a mask.
+
+    def __repr__(self) -> str:
+        n = self.n.tolist() if self.n.size <= 8 else f"{_brief(self.n)}, shape={self.shape}"
+        return (
+            f"Discrete({n}, start={_brief(self.start)})" if self.start.any() else f"Discrete({n})"
+        )
+
+
+class Composite:
+    """A dict or tuple of actions, as one vector of floats: all choices, and then all real numbers.
+
+    Attributes:
+        parts: The nest of spaces.
+        discrete: All choices, end to end. None if there are none.
+        box: All real numbers, likewise.
+        size: Of a mask, which covers the choices.
+        mask_order: For each value of `discrete`, where a dict's keys are sorted, its place in a
+            mask, where they are as declared. None if those are the same.
+    """
+
+    dtype = stored_dtype = np.dtype("float32")
+
+    def __init__(self, parts: Space):
+        def joined(kind: type, *fields: str) -> list[np.ndarray]:
+            found = [part for part in leaves(parts) if isinstance(part, kind)]
+            return [
+                np.concatenate([np.ravel(getattr(x, f)) for x in found]) for f in fields if found
+            ]
+
+        choices, numbers = joined(Discrete, "n", "start"), joined(Box, "low", "high")
+        self.parts, self.discrete = parts, Discrete(choices[0], choices[1]) if choices else None
+        self.box = Box(numbers[0], numbers[1]) if numbers else None
+        self.shape: tuple[int, ...] = (sum(part.low.size for part in leaves(parts)),)
+        self.size = self.discrete.size if self.discrete else 0
+        places = _places_in_mask(parts, itertools.count())
+        self.mask_order = None if places == sorted(places) else np.array(places)
+
+    def split(self, vector: AnyArray, cast: Callable[[Leaf, AnyArray], AnyArray]) -> Nest:
+        """[..., length] in the structure of `parts`."""
+        starts = {Discrete: 0, Box: self.discrete.n.size if self.discrete else 0}
+
+        def part(_: str, space: Leaf) -> AnyArray:
+            start = starts[type(space)]
+            starts[type(space)] += space.low.size
+            values = vector[..., start : start + space.low.size]
+            return cast(space, values.reshape((*vector.shape[:-1], *space.shape)))
+
+        return map_leaves(part, self.parts)
+
+    def __repr__(self) -> str:
+        return repr(self.parts)
+
+
+def _places_in_mask(space: Space, counter: Iterator[int]) -> list[int]:
+    if not isinstance(space, dict | tuple):
+        return [next(counter) for _ in range(space.size if isinstance(space, Discrete) else 0)]
+    declared = {key: _places_in_mask(part, counter) for key, part in _parts_of(space).items()}
+    return [place for key in sorted(declared) for place in declared[key]]
+
+
+def choices_of(space: ActionSpace) -> Discrete | None:
+    """What an action mask covers."""
+    if isinstance(space, Composite):
+        return space.discrete
+    return space if isinstance(space, Discrete) else None
+
+
+def as_traced_action(space: ActionSpace, action: AnyArray) -> Nest:
+    """Actions of the program in the structure of the env's own space."""
+
+    def cast(part: Leaf, x: AnyArray) -> AnyArray:
+        return x.astype("f4" if isinstance(part, Box) and not part.is_integer else "i4")
+
+    if isinstance(space, Composite):
+        return space.split(action, cast)
+    return cast(space, action) if isinstance(space, Box) and space.is_integer else action
+
+
+def as_host_action(space: ActionSpace, action: ArrayLike) -> Nest:
+    """Actions of the program in the structure and dtypes of the env's own space, in NumPy."""
+    if not isinstance(space, Composite):
+        return cast_action(space, action)[()]  # A scalar, which can be a key of a dict.
+    return space.split(np.asarray(action), as_host_action)
+
+
+def _brief(values: np.ndarray | np.floating) -> str:
+    values = np.where(np.abs(values) < 1e30, values, np.copysign(np.inf, values))
+    low, high = (values.min(), values.max()) if values.size else (0, 0)
+    return f"{low:.4g}" if low == high else f"{low:.4g}..{high:.4g}"
+
+
+def map_leaves(
+    f: Callable[..., object], space: Space, *values: Nest, path: str = "observation"
+) -> Nest:
+    """Apply `f(path, leaf space, *leaf values)`. Values may be mappings, sequences or records."""
+    if not isinstance(space, dict | tuple):
+        return f(path, space, *values)
+
+    def part(value: Nest, key: str | int) -> Nest:
+        try:
+            if isinstance(key, str) and not isinstance(value, Mapping):
+                return getattr(value, key)
+            return value[key]
+        except (AttributeError, LookupError, TypeError):
+            raise UsageError(f"{path} has no part {key!r}, which its space declares.") from None
+
+    parts = {
+        key: map_leaves(f, space[key], *(part(v, key) for v in values), path=f"{path}[{key!r}]")
+        for key in (sorted(space) if isinstance(space, dict) else range(len(space)))
+    }
+    return parts if isinstance(space, dict) else tuple(parts.values())
+
+
+def leaves(space: Space) -> list[Leaf]:
+    """The boxes and discrete parts, in the order of `jax.tree.leaves`."""
+    return list(by_path(space).values())
+
+
+def by_path(space: Space, *value: Nest) -> dict[str, Any]:
+    """The boxes and discrete parts by their paths, or else those parts of a value."""
+    found: dict[str, Any] = {}
+    map_leaves(lambda path, *parts: found.setdefault(path, parts[-1]), space, *value)
+    return found
+
+
+def size(space: Space) -> int:
+    """The inputs of a network: elements of boxes, and one-hot codes."""
+    return sum(part.size for part in leaves(space))
+
+
+def without_mask(space: Space) -> Space:
+    if isinstance(space, dict):
+        return {key: part for key, part in space.items() if key != MASK_KEY}
+    return space
+
+
+def _parts_of(space: Any) -> dict[Any, Any]:
+    """By key or position, of one of our spaces or of another library's. Empty for a leaf."""
+    parts = getattr(space, "spaces", space)
+    if isinstance(parts, Mapping):
+        return dict(parts)
+    return dict(enumerate(parts)) if isinstance(parts, tuple | list) else {}
+
+
+def part_names(space: object) -> list[str]:
+    """The keys of an observation as flags name them: `goal`, and for nested ones `goal.0`."""
+    return [
+        name
+        for key, part in _parts_of(space).items()
+        for name in (str(key), *(f"{key}.{inner}" for inner in part_names(part)))
+    ]
+
+
+def without(space: Any, names: Collection[str]) -> Any:
+    """The space without these parts. A tuple that loses one becomes a dict by position."""
+    if not names:
+        return space
+    kept = {}
+    for key, part in _parts_of(space).items():
+        inner = [name.removeprefix(f"{key}.") for name in names if name.startswith(f"{key}.")]
+        rest = without(part, inner)
+        if str(key) not in names and (not inner or _parts_of(rest)):
+            kept[key] = rest
+    return kept
+
+
+def check_parts(flag: str, space: object, names: Collection[str]) -> None:
+    """Refuse names of parts that are not there, or that leave nothing."""
+    if not names:
+        return
+    if not part_names(space):
+        raise UsageError(
+            f"--{flag} names parts of a dict or tuple, but the observation is {space}."
+        )
+    refuse_unknown(f"--{flag} key", names, [n for n in part_names(space) if n != MASK_KEY])
+    if not without_mask(without(space, names)):
+        raise UsageError(f"--{flag}={','.join(names)} leaves the policy nothing to observe.")
+
+
+def stacked(space: Space, depth: int) -> Space:
+    """The space of the latest observations, oldest first. Vectors are joined end to end."""
+
+    def stack(path: str, part: Leaf) -> Leaf:
+        join = np.concatenate if len(part.shape) in (1, 4) else np.stack
+        if isinstance(part, Discrete):
+            return Discrete(join([part.n] * depth), join([part.start] * depth), part.dtype)
+        return Box(join([part.low] * depth), join([part.high] * depth), dtype=part.dtype)
+
+    return map_leaves(stack, space) if depth > 1 else space
+
+
+def with_world_state(observation: Nest, world: Nest) -> Nest:
+    """An observation, or its space, with one more part."""
+    parts = observation if isinstance(observation, Mapping) else {"observation": observation}
+    return {**parts, WORLD_KEY: world}
+
+
+def out_of_range(space: Discrete, x: AnyArray) -> AnyArray:
+    """For each element, whether the network could not tell its value from others.
+
+    Many envs mean "none" by the value just below the space. That has a code of its own: all zeros.
+    """
+    return (x < space.low.astype(np.int32) - 1) | (x > space.high.astype(np.int32))
+
+
+def check_in_range(space: Space, observation: Nest) -> None:
+    """Refuse an observation in NumPy, or a batch, with a discrete value outside its space."""
+
+    def check(path: str, part: Leaf, x: AnyArray) -> None:
+        if isinstance(part, Discrete) and isinstance(x, np.ndarray):
+            outside = x[out_of_range(part, x)]
+            if outside.size:
+                raise UsageError(f"The {path} holds {outside[0]}, outside {part}. {OUTSIDE_SPACE}")
+
+    map_leaves(check, space, observation)
+
+
+def cast_action(space: ActionSpace, action: ArrayLike) -> np.ndarray:
+    """Actions in the space's own dtype. Rounding to float32 may have crossed a bound."""
+    if not isinstance(space, Box):
+        return np.array(action, space.dtype)
+    action = np.nan_to_num(np.asarray(action, np.float64))
+    action = action if space.dtype.kind == "f" else np.rint(action)
+    return np.asarray(np.clip(action, space.low, space.high), space.dtype)
+
+
+def convert_action(space: object) -> ActionSpace:
+    """Our action space for one of Gymnasium's or gymnax's."""
+    if isinstance(space, Composite):
+        return space
+    converted = convert(space, "action")
+    if not leaves(converted):
+        raise UsageError("The action space is empty. Give the env at least one action.")
+    return Composite(converted) if isinstance(converted, dict | tuple) else converted
+
+
+def convert_observation(space: object, dropped: Collection[str] = ()) -> Space:
+    """Our observation space for another library's, without its mask and the parts to drop."""
+    check_parts("drop_obs", space, dropped)
+    return without_mask(convert(without(space, dropped)))
+
+
+def convert(space: Any, role: str = "observation", path: tuple[str, ...] = ()) -> Space:
+    """Our space for one of Gymnasium's or gymnax's, whose classes share their names."""
+    kinds = {cls.__name__ for cls in type(space).__mro__}
+    if isinstance(space, Box | Discrete):
+        return space
+    if "Box" in kinds:
+        return Box(space.low, space.high, np.atleast_1d(space.shape).tolist(), space.dtype)
+    if kinds & {"Discrete", "MultiDiscrete"}:
+        n = space.n if "Discrete" in kinds else space.nvec
+        return Discrete(n, getattr(space, "start", 0), space.dtype)
+    if "MultiBinary" in kinds:
+        if role == "action":
+            return Discrete(np.full(space.shape, 2), dtype=space.dtype)
+        return Box(0, 1, space.shape, "uint8")
+    if kinds & {"Dict", "dict"}:
+        return {key: convert(x, role, (*path, str(key))) for key, x in _parts_of(space).items()}
+    if kinds & {"Tuple", "tuple"}:
+        return tuple(convert(x, role, (*path, str(i))) for i, x in _parts_of(space).items())
+    drop = (
+        f" Or leave that part out, with --drop_obs={'.'.join(path)}."
+        if path and role == "observation"
+        else ""
+    )
+    raise UsageError(
+        f"The {role} space {type(space).__name__} is not supported. Wrap the env so that it uses "
+        f"Box, Discrete, MultiDiscrete or MultiBinary, and dicts and tuples of them.{drop}"
+    )
+
+
+def to_json(space: "Space | Composite", order: Callable[..., list[Any]] = sorted) -> Json:
+    """Dicts have their keys in this `order`. An action's stay as declared, as its mask is."""
+
+    def compact(values: np.ndarray) -> object:
+        finite = np.nan_to_num(values)  # Strict JSON has no infinity.
+        return (finite.flat[0] if np.unique(finite).size == 1 else finite).tolist()
+
+    if isinstance(space, Composite):
+        return to_json(space.parts, list)
+    if isinstance(space, dict):  # As pairs, because keys need not be text.
+        return {"dict": [[key, to_json(space[key], order)] for key in order(space)]}
+    if isinstance(space, tuple):
+        return {"tuple": [to_json(part, order) for part in space]}
+    bounds = {"low": compact(space.low), "high": compact(space.high)}
+    kind = "box" if isinstance(space, Box) else "discrete"
+    return {kind: {**bounds, "shape": list(space.shape), "dtype": space.dtype.name}}
+
+
+def from_json(stored: Json) -> Space:
+    ((kind, body),) = stored.items()
+    if kind == "dict":
+        return {key: from_json(part) for key, part in body}
+    if kind == "tuple":
+        return tuple(map(from_json, body))
+    box = Box(**body)
+    return box if kind == "box" else Discrete(box.high - box.low + 1, box.low, box.dtype)

@@ -1,0 +1,1 @@
+"""Host code that reads or replaces the state between chunks."""

@@ -1,0 +1,171 @@
+"""The end of a run: summary.json, and the closing table."""
+
+import dataclasses
+from pathlib import Path
+
+from jaxrl_e2e.backend import cluster
+from jaxrl_e2e.config.config import Config
+from jaxrl_e2e.core import revisions, settings
+from jaxrl_e2e.core.settings import Json
+from jaxrl_e2e.program.metrics import ACHIEVEMENT, team_column
+from jaxrl_e2e.program.state import CAUSES, State
+from jaxrl_e2e.storage import directory, file_names, files, metric_log, scores, snapshot
+from jaxrl_e2e.storage.bucket import paths as buckets
+from jaxrl_e2e.storage.directory import RunDir
+from jaxrl_e2e.system.errors import RunError
+from jaxrl_e2e.system.formatting import count, number, table
+from jaxrl_e2e.system.streams import warn
+from jaxrl_e2e.training.output.console import Console
+from jaxrl_e2e.training.output.health import MemberStatus
+
+_MOST_RANKED = 16
+
+
+@dataclasses.dataclass
+class Progress:
+    """The host's part of a run's state. A checkpoint stores it under these names.
+
+    Attributes:
+        metrics: The names of the rows of `Member.sums`.
+        update: Updates done. Python's integers count steps without overflow.
+        logged: The update of the latest log point.
+        seconds: Of training, over all invocations.
+        compile_seconds: Likewise.
+    """
+
+    metrics: list[str]
+    update: int = 0
+    logged: int = 0
+    seconds: float = 0.0
+    compile_seconds: float = 0.0
+
+
+def speeds(config: Config, steps_per_second: float) -> Json:
+    frames = steps_per_second * config.env.frames_per_step
+    return {"steps_per_second": round(steps_per_second, 1), "frames_per_second": round(frames, 1)}
+
+
+def _other_scores(config: Config) -> list[str]:
+    teams = [team_column(name, scores.RETURN) for name in config.env.teams]
+    achievements = [key for key in config.env.info_keys if key.startswith(ACHIEVEMENT)]
+    return [scores.WIN_RATE, scores.RATING] if config.rates_by_matches else teams + achievements
+
+
+def write(config: Config, run_dir: RunDir, state: State, progress: Progress, ending: Json) -> Json:
+    """Write summary.json, and return it. `ending` has the status, and any reason for it."""
+    params, hyper = cluster.fetch(
+        (state.members.map_learners(lambda x: x.params), state.members.hyper)
+    )
+    status, steps = MemberStatus.of(state), progress.update * config.batch_size
+
+    def write_file() -> Json:
+        members = settings.to_json(config.members())
+        results = scores.of_members(
+            metric_log.read_rows(run_dir.path), len(members), steps, _other_scores(config)
+        )
+        unlogged = metric_log.rows_from(
+            status.sums, progress.metrics, config.env.scored.num_agents, {}
+        )
+        for i, member in enumerate(members):
+            member |= {"status": "diverged" if status.cause[i] else "ok", **results[i]}
+            member["episodes"] += (
+                unlogged[i]["episodes"] if progress.logged != progress.update else 0
+            )
+            member["hyper"] |= {
+                name: metric_log.shortest(hyper[name][i]) for name in config.initial_hyper
+            }
+            member["params_sha256"] = snapshot.params_sha256(params, i)
+            if status.cause[i]:
+                member["diverged_step"] = int(status.diverged_at[i]) * config.batch_size
+                member["cause"] = CAUSES[status.cause[i]]
+        result = {"format": revisions.FORMAT, **ending, "steps": steps}
+        result |= speeds(
+            config, steps * len(members) / progress.seconds if progress.seconds else 0.0
+        )
+        result |= {
+            name: round(getattr(progress, name), 3) for name in ("seconds", "compile_seconds")
+        }
+        result["members"] = members
+        try:
+            run_dir.check()
+            files.write_json(run_dir.path / file_names.SUMMARY, result)
+            buckets.upload(run_dir.path)
+        except OSError as error:
+            failure = f"{file_names.SUMMARY} could not be written: {error.strerror}."
+            if ending["status"] != "failed":
+                raise RunError(f"{failure} Run the same command again.") from error
+            warn(failure)
+        return result
+
+    return cluster.by_leader(write_file)
+
+
+def show(config: Config, result: Json, folder: Path, console: Console) -> None:
+    console.say(f"\n{closing_table(config, result['members'])}\n")
+    speed = f"{result['steps']:,} steps per member in {result['seconds']:,.1f} s"
+    speed += f", at {count(result['steps_per_second'])} steps/s"
+    if result["status"] == "finished":
+        console.say(f"Finished {speed}. The run is in {folder}")
+    else:
+        console.say(f"Stopped by {result['reason']} and saved, after {speed}.")
+        console.say(f"To resume: {directory.command_line(config.command, 'run_dir', folder)}")
+
+
+def closing_table(config: Config, members: list[Json]) -> str:
+    return (
+        _by_rank(members, list(config.initial_hyper)) if config.evolution else _by_setting(members)
+    )
+
+
+def _score_cell(member: Json, measure: str) -> str:
+    return number(member[measure]) if member["status"] == "ok" else "diverged"
+
+
+def _known(members: list[Json], measure: str) -> list[float]:
+    return [m[measure] for m in members if m["status"] == "ok" and m[measure] is not None]
+
+
+def _iqm_of(members: list[Json], measure: str) -> str:
+    known = _known(members, measure)
+    return number(scores.iqm(known) if known else None)
+
+
+def _by_rank(members: list[Json], varied: list[str]) -> str:
+    """One line for each of a population's best members."""
+    key = scores.measure_of(members)
+    ranked = sorted(members, key=lambda m: (m["status"] != "ok", m[key] is None, -(m[key] or 0)))
+    rows = [
+        [m["member"], _score_cell(m, key), *(f"{m['hyper'][name]:.4g}" for name in varied)]
+        for m in ranked[:_MOST_RANKED]
+    ]
+    more = f"\n... and {len(ranked) - len(rows)} more" if len(ranked) > len(rows) else ""
+    return table([["member", key, *varied], *rows]) + more
+
+
+def _by_setting(members: list[Json]) -> str:
+    """One line for each setting of the hyperparameters."""
+    swept = [n for n in members[0]["hyper"] if len({m["hyper"][n] for m in members}) > 1]
+    key = scores.measure_of(members)
+    groups: dict[tuple[float, ...], list[Json]] = {}
+    for member in members:
+        groups.setdefault(tuple(member["hyper"][name] for name in swept), []).append(member)
+    shown = scores.WIN_RATE, metric_log.CRAFTER_SCORE, "team/"
+    others = [name for name in members[0] if name.startswith(shown)]
+    rows: list[list[object]] = [[*swept, "seeds", *others, f"{key} (IQM)", "by seed"]]
+    for values, group in groups.items():
+        known = _known(group, key)
+        cells = [_score_cell(m, key) for m in group]
+        if len(group) > 10:
+            lost = cells.count("diverged")
+            cells = [f"{number(min(known))} to {number(max(known))}"] if known else []
+            cells += [f"({lost} diverged)"] if lost else []
+        rows.append(
+            [
+                *(x if isinstance(x, str) else f"{x:g}" for x in values),
+                len(group),
+                *(_iqm_of(group, name) for name in others),
+                _iqm_of(group, key),
+                " ".join(cells),
+            ]
+        )
+    return table(rows)
