@@ -1,8 +1,7 @@
-"""What earlier releases wrote, in today's form. The files themselves stay as they are."""
+"""The JSON that earlier releases wrote, in today's form."""
 
 import contextlib
 import os
-import re
 from pathlib import Path
 
 from jaxrl_e2e.config.sources import OBJECT
@@ -11,11 +10,6 @@ from jaxrl_e2e.storage import file_names, files
 from jaxrl_e2e.system import imports, redaction, usercode
 
 _BEFORE_REVISION_2 = {"normalize_booleans": True, "pixel_epsilon": None}
-_ADDED_ARRAYS = [
-    r"pending\.record\.1",  # Revision 0 kept no values for a small network, and does not read them.
-    r"learner\.(.*\.)?moments\.(step\..*|reward\.largest)",
-    r"actors\..*\.info\.fault%2F\w+",
-]
 
 
 def config(stored: Json) -> Json:
@@ -82,8 +76,3 @@ def was_written_here(folder: Path, stored: Json) -> bool:
             and abs(record.stat().st_ctime - saved_at) < 10
         )
     return False
-
-
-def may_be_absent(array_name: str) -> bool:
-    """Whether a checkpoint may lack this array, which then starts afresh."""
-    return any(re.fullmatch(pattern, array_name) for pattern in _ADDED_ARRAYS)
