@@ -2,8 +2,8 @@
 
 import dataclasses
 import math
-import mmap
 from collections.abc import Hashable
+from multiprocessing.shared_memory import SharedMemory
 from typing import Any, Protocol
 
 import numpy as np
@@ -46,24 +46,21 @@ class Layout:
 
     @property
     def sent_dtype(self) -> np.dtype:
-        """That of actions on their way from the device."""
+        """The dtype of actions on their way from the device."""
         return np.dtype(np.int32 if isinstance(self.action_space, spaces.Discrete) else np.float32)
 
 
 class Buffers:
     """One row per slot, all in one block of memory, which processes may share."""
 
-    def __init__(self, layout: Layout, envs: int, memory: mmap.mmap | None = None):
+    def __init__(self, layout: Layout, envs: int, memory: SharedMemory | None = None):
+        self._memory = memory  # The arrays do not keep it mapped.
         slots, self.nbytes = envs * layout.num_agents, 0
 
         def allocate(shape: tuple[int, ...], dtype: DTypeLike) -> np.ndarray:
             start, shape = self.nbytes, (slots, *shape)
             self.nbytes += math.ceil(math.prod(shape) * np.dtype(dtype).itemsize / 64) * 64
-            return (
-                np.zeros(shape, dtype)
-                if memory is None
-                else np.ndarray(shape, dtype, memory, start)
-            )
+            return np.ndarray(shape, dtype, memory.buf, start) if memory else np.zeros(shape, dtype)
 
         self.observation = spaces.map_leaves(
             lambda _, part: allocate(part.shape, part.stored_dtype), layout.observation_space

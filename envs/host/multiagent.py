@@ -8,7 +8,7 @@ import numpy as np
 from jaxrl_e2e.core import masks, spaces
 from jaxrl_e2e.core.padding import AgentSpaces, Padding
 from jaxrl_e2e.envs.host import simulators
-from jaxrl_e2e.envs.host.buffers import Layout
+from jaxrl_e2e.envs.host.buffers import Buffers, Layout
 from jaxrl_e2e.envs.host.simulators import PythonEnv
 from jaxrl_e2e.envs.options import EnvOptions
 from jaxrl_e2e.system.errors import UsageError
@@ -40,7 +40,7 @@ def layout_of(
     infos: ByAgent,
     options: EnvOptions,
 ) -> Layout:
-    """From what the env's reset has returned."""
+    """The layout of an env with these agents, from what its reset has returned."""
     each = [
         AgentSpaces(
             spaces.convert_observation(_space_of(env, agent, "observation"), options.drop_obs),
@@ -90,31 +90,27 @@ def _state_of(env: PythonEnv) -> spaces.Nest:
         return None
 
 
-class MultiAgent:
+class MultiAgent(simulators.Simulator):
     """One slot per agent. An agent that has left, or has yet to join or respawn, is terminated."""
 
-    def __init__(self, env: PythonEnv, writer: simulators.Writer, slot: int):
-        self.env, self._writer = env, writer
-        self._slots = {agent: slot + i for i, agent in enumerate(writer.layout.agents or ())}
+    def __init__(self, env: PythonEnv, layout: Layout, buffers: Buffers, slots: slice):
+        super().__init__(env, layout, buffers, slots)
+        self._slots = {agent: slot for slot, agent in enumerate(layout.agents or (), slots.start)}
         self._live: list[Hashable] = []
         self._left: set[Hashable] = set()
-        self.is_over = False
 
-    def get_progress(self) -> object:
-        """As in `SingleAgent`."""
+    @property
+    def progress(self) -> Any:
         return [[agent in self._live, agent in self._left] for agent in self._slots]
 
-    def set_progress(self, progress: Any) -> None:
+    @progress.setter
+    def progress(self, progress: Any) -> None:
         flags = dict(zip(self._slots, progress, strict=True))
         self._live = [agent for agent, (is_live, _) in flags.items() if is_live]
         self._left = {agent for agent, (_, has_left) in flags.items() if has_left}
         self.is_over = not self._live
 
-    def reset(self, seed: int | None) -> None:
-        self.show(*simulators.reset(self.env, seed))
-
     def show(self, observations: ByAgent, infos: ByAgent) -> None:
-        """Write the results of a reset."""
         self._live, self._left = [], set()
         self._write(observations, {}, {}, {}, dict(infos.items()))
 
@@ -122,25 +118,25 @@ class MultiAgent:
         self._write(*simulators.step(self.env, {x: self._action_of(x) for x in self._live}))
 
     def _action_of(self, agent: Hashable) -> spaces.Nest:
-        slot, padding = self._slots[agent], self._writer.layout.padding
+        slot, padding = self._slots[agent], self.layout.padding
         if not padding:
-            return self._writer.action(slot)
+            return self.action(slot)
         number = slot % len(self._slots)
         space = padding.spaces_of_agent(number).action
-        return spaces.as_host_action(space, padding.action_of(number, self._writer.action(slot)))
+        return spaces.as_host_action(space, padding.action_of(number, self.action(slot)))
 
     def _observe(
         self, slot: int, observation: spaces.Nest, info: Any, done: bool, state: object
     ) -> None:
-        if padding := self._writer.layout.padding:
+        if padding := self.layout.padding:
             number, mask = slot % len(self._slots), masks.find(observation, info)
             agent = padding.spaces_of_agent(number)
-            if mask is not None and not agent.is_masked and not self._writer.layout.ignores_mask:
+            if mask is not None and not agent.is_masked and not self.layout.ignores_mask:
                 raise UsageError(simulators.MASK_NOT_IN_RESET)
             flat = masks.flat(agent.action, mask) if agent.is_masked and mask is not None else None
             observation, info = padding.pad(number, observation, flat), {}
         observation = observation if state is None else spaces.with_world_state(observation, state)
-        self._writer.observe(slot, observation, info, done)
+        self.observe(slot, observation, info, done)
 
     def _write(
         self,
@@ -153,8 +149,8 @@ class MultiAgent:
         others = [key for key in observations if key not in self._slots and key not in _COMMON]
         if undeclared := [x for x in others if x in getattr(self.env, "agents", rewards)]:
             raise UsageError(f"The agent {undeclared[0]!r} is not among its possible_agents.")
-        rows: list[tuple[int, object, bool, bool, bool, simulators.Info]] = []
-        live, state = [], self.env.state() if self._writer.layout.shows_state else None
+        rows: dict[int, dict[str, Any]] = {}  # The arguments of `record`, by slot.
+        live, state = [], self.env.state() if self.layout.shows_state else None
         for agent, slot in self._slots.items():
             acted, info = agent in self._live, infos.get(agent) or {}
             truncated = bool(truncations.get(agent) or truncations.get(ALL))
@@ -165,7 +161,7 @@ class MultiAgent:
             is_back = not done and agent in (getattr(self.env, "agents", None) or [agent])
             if not acted and not (agent in observations and (agent not in self._left or is_back)):
                 late = rewards.get(agent, 0.0) if agent in self._left else 0.0  # A fault, unless 0.
-                rows.append((slot, late, True, False, False, {}))
+                rows[slot] = dict(reward=late, terminated=True)
                 continue
             if agent in observations:
                 self._observe(slot, observations[agent], info, done, state)
@@ -178,7 +174,8 @@ class MultiAgent:
                 self._left.add(agent)
             else:
                 live.append(agent)
-            rows.append((slot, rewards.get(agent, 0.0), terminated, truncated, not acted, info))
+            flags = dict(terminated=terminated, truncated=truncated, first=not acted)
+            rows[slot] = dict(flags, reward=rewards.get(agent, 0.0), info=info)
         self._live, self.is_over = live, not live
-        for slot, reward, terminated, truncated, first, info in rows:
-            self._writer.record(slot, reward, terminated, truncated, first, self.is_over, info)
+        for slot, row in rows.items():
+            self.record(slot, **row)

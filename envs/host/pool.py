@@ -1,27 +1,25 @@
 """Where one device's Python envs run: in worker processes, or in this one."""
 
-import contextlib
-import mmap
+import errno
+import itertools
 import os
-import pickle
+import shutil
 import sys
-import tempfile
 import threading
 import time
 from collections.abc import Callable
+from multiprocessing.shared_memory import SharedMemory
 from typing import TypeVar
 
-import cloudpickle
 import numpy as np
 
 from jaxrl_e2e.envs.host import worker
 from jaxrl_e2e.envs.host.buffers import Buffers, Layout
 from jaxrl_e2e.envs.host.handle import PoolRequest
 from jaxrl_e2e.envs.host.simulators import Factory, Limit
-from jaxrl_e2e.system import redaction, subprocesses
+from jaxrl_e2e.system import formatting, subprocesses
 from jaxrl_e2e.system.errors import RunError
 
-_STARTING = {byte: what for what, byte in worker.STARTING.items()}
 _IMPORT_SECONDS = 60.0  # Beyond the timeout, for a worker's imports.
 _Result = TypeVar("_Result")
 
@@ -31,13 +29,13 @@ class LocalPool:
 
     def __init__(self, factory: Factory, layout: Layout, request: PoolRequest):
         self.buffers, self._caller = Buffers(layout, len(request.seeds)), request.caller
-        self._envs = worker.batch_of(factory, layout, self.buffers)
         self._limits = {
             what: Limit.of(what, request.timeout) for what in ("constructor", "reset", "step")
         }
-        rows = list(range(len(request.seeds)))
+        assignment = worker.Assignment(range(len(request.seeds)), request.numbers, request.seeds)
+        self._envs = worker.EnvBatch(layout, self.buffers, assignment)
         try:
-            self._envs.start(worker.Assignment(rows, request.numbers, request.seeds), self._call)
+            self._envs.start(factory, self._call)
         except BaseException:
             self._call("step", self.close)
             raise
@@ -46,7 +44,7 @@ class LocalPool:
         return self._caller.call(function, *self._limits[what])
 
     def reset(self, seeds: list[int]) -> None:
-        self._call("reset", lambda: self._envs.reset(seeds))
+        self._envs.reset(seeds, self._call)
 
     def send(self) -> None:
         self._call("step", self._envs.step)
@@ -71,66 +69,59 @@ class ProcessPool:
     """Envs in worker processes. Actions and results lie in shared memory."""
 
     def __init__(self, factory: Factory, layout: Layout, request: PoolRequest):
-        numbers, seeds, workers, self._timeout, _ = request
-        size = Buffers(layout, len(seeds)).nbytes
-        handle, path = tempfile.mkstemp(dir="/dev/shm" if os.access("/dev/shm", os.W_OK) else None)
-        with open(handle, "r+b") as file:
-            file.write(bytes(size))
-            file.flush()
-            self.buffers = Buffers(layout, len(seeds), mmap.mmap(handle, size))
-        self._path: str | None = path  # Until every worker has mapped it.
-        self._step_limit = Limit.of("step", self._timeout)
-        self._limit = Limit(self._timeout + _IMPORT_SECONDS, "A worker did not start in time.")
+        num_envs = len(request.seeds)
+        pickled = subprocesses.serialize((factory, layout), "The env's factory")
+        memory = _allocate(Buffers(layout, num_envs).nbytes)
+        self.buffers = Buffers(layout, num_envs, memory)
+        self._named_memory: SharedMemory | None = memory  # Until every worker has mapped it.
+        self._step_limit = Limit.of("step", request.timeout)
         self._deadline: float | None = None
         self._is_late, self._closed = False, threading.Event()
-        starts = np.arange(0, len(seeds), layout.vector_size or 1)  # Of each simulator.
-        shares = np.array_split(starts, min(workers, len(starts)))
-        self._rows = np.split(np.arange(len(seeds)), [share[0] for share in shares[1:]])
-        self._workers: list[subprocesses.Worker] = []
-        for rows in self._rows:
-            assignment = worker.Assignment(
-                rows.tolist(), [numbers[i] for i in rows], [seeds[i] for i in rows]
+        starts = np.arange(0, num_envs, layout.vector_size or 1)  # Of each simulator.
+        shares = np.array_split(starts, min(request.workers, len(starts)))
+        self._rows = [slice(*x) for x in itertools.pairwise([*(x[0] for x in shares), num_envs])]
+        self._workers = [
+            subprocesses.start(
+                worker.main,
+                environment={"JAX_PLATFORMS": "cpu"},
+                pickled=pickled,
+                memory_name=memory.name,
+                num_envs=num_envs,
+                assignment=worker.Assignment(
+                    range(num_envs)[rows], request.numbers[rows], request.seeds[rows]
+                ),
+                timeout=request.timeout,
             )
-            task = cloudpickle.dumps(
-                (factory, layout, path, len(seeds), assignment, redaction.known())
-            )
-            self._workers.append(
-                subprocesses.Worker(worker.__name__, environment={"JAX_PLATFORMS": "cpu"})
-            )
-            self._workers[-1].send(pickle.dumps(sys.path) + task)
+            for rows in self._rows
+        ]
         threading.Thread(target=self._watch, daemon=True).start()
 
     def reset(self, seeds: list[int]) -> None:
         for process, rows in zip(self._workers, self._rows, strict=True):
-            process.send(worker.RESET + pickle.dumps([seeds[row] for row in rows]))
+            _request(process, worker.RESET)
+            process.send(seeds[rows])
 
     def send(self) -> None:
         for process in self._workers:
-            process.send(worker.STEP)
+            _request(process, worker.STEP)
 
     def recv(self) -> None:
+        limit = self._step_limit
+        if self._named_memory:
+            limit = Limit(limit.seconds + _IMPORT_SECONDS, "A worker did not start in time.")
+            for process in self._workers:
+                self._await_reply(process, limit)
+            self._unlink()
         for process in self._workers:
-            limit = self._limit
-            self._deadline = time.monotonic() + limit.seconds
-            while (reply := os.read(process.replies.fileno(), 1)) in _STARTING:
-                limit = Limit.of(_STARTING[reply], self._timeout)
-                self._deadline = time.monotonic() + limit.seconds
-            if reply != worker.DONE:
-                raise RunError(limit.message if self._is_late else self._cause(process, reply))
-        self._deadline, self._limit = None, self._step_limit
-        self._unlink()
+            self._await_reply(process, limit)
 
     def call(self, method: str, *arguments: object) -> list[object]:
-        results, self._deadline = [], time.monotonic() + self._timeout
+        results = []
         for process in self._workers:
-            process.send(worker.CALL + pickle.dumps((method, arguments)))
-            if (reply := os.read(process.replies.fileno(), 1)) != worker.DONE:
-                raise RunError(self._cause(process, reply))
-            results.append(pickle.load(process.replies))
-        self._deadline = None
-        if failures := [failure for failure, _ in results if failure]:
-            raise RunError(failures[0])
-        return [result for _, result in results]
+            _request(process, worker.CALL)
+            process.send((method, arguments))
+            results.append(self._await_reply(process, self._step_limit))
+        return results
 
     def render(self) -> np.ndarray:
         """Nothing, since a video's env runs in the main process."""
@@ -143,21 +134,35 @@ class ProcessPool:
     def close(self) -> None:
         self._closed.set()
         for process in self._workers:
-            process.end_requests()
+            process.requests.close()
         deadline = time.monotonic() + subprocesses.CLOSING_SECONDS
         for process in self._workers:
             process.close(patience=deadline - time.monotonic())
-            process.replies.close()
         self._unlink()
 
+    def _await_reply(self, process: subprocesses.Worker, limit: Limit) -> object:
+        self._deadline = time.monotonic() + limit.seconds
+        try:
+            while (reply := os.read(process.replies.fileno(), 1)) == worker.MESSAGE:
+                if isinstance(message := process.replies.recv(), RunError):
+                    raise message
+                if not isinstance(message, Limit):
+                    return message
+                limit, self._deadline = message, time.monotonic() + message.seconds
+            if reply != worker.DONE:
+                raise RunError(limit.message if self._is_late else self._cause_of_death(process))
+            return None
+        finally:
+            self._deadline = None
+
     def _unlink(self) -> None:
-        if self._path:
-            with contextlib.suppress(OSError):
-                os.unlink(self._path)
-            self._path = None
+        """Without a name, the memory goes with its last process, however that ends."""
+        if self._named_memory:
+            self._named_memory.unlink()
+            self._named_memory = None
 
     def _watch(self) -> None:
-        """Killing the workers ends the read in `recv`, on any operating system."""
+        """Kill the workers if one is late or dead, which ends the wait for a reply."""
         while not self._closed.wait(0.2):
             deadline = self._deadline
             self._is_late = deadline is not None and time.monotonic() > deadline
@@ -165,13 +170,31 @@ class ProcessPool:
             if self._is_late or any(w.process.poll() not in (None, 0) for w in self._workers):
                 return self.kill()
 
-    def _cause(self, failed: subprocesses.Worker, reply: bytes) -> str:
-        if reply == worker.FAILED:
-            cause = b""
-            while not cause.endswith(b"\0"):
-                cause += os.read(failed.replies.fileno(), 2**16) or b"\0"
-            return cause[:-1].decode()
+    def _cause_of_death(self, failed: subprocesses.Worker) -> str:
         codes = [failed.process.wait(), *(other.process.poll() for other in self._workers)]
         code = next((c for c in codes if c and c != -9), codes[0]) or 0  # We killed the others.
-        how = subprocesses.describe_exit(code)
+        how = subprocesses.Exited(code)
         return f"A worker process died: it {how}. To debug the env, use --env_workers=0."
+
+
+def _request(process: subprocesses.Worker, byte: bytes) -> None:
+    try:  # noqa: SIM105 (`suppress` would add a microsecond to every step.)
+        os.write(process.requests.fileno(), byte)
+    except OSError:  # It has died, which the wait for its reply reports.
+        pass
+
+
+def _allocate(size: int) -> SharedMemory:
+    """Linux hands out more than /dev/shm holds, and kills the process that then writes there."""
+    try:
+        if sys.platform == "linux" and shutil.disk_usage("/dev/shm").free < size:
+            raise OSError(errno.ENOSPC, "/dev/shm is too small")
+        memory = SharedMemory(create=True, size=size)
+    except OSError as error:
+        raise RunError(
+            f"Its workers need {formatting.readable_bytes(size)} of shared memory: "
+            f"{error.strerror}. Give a container more, as with `docker run --shm-size=1g`, or use "
+            "--env_workers=0."
+        ) from error
+    np.ndarray(size, np.uint8, memory.buf).fill(0)  # So the next pool sees this space as taken.
+    return memory

@@ -6,8 +6,6 @@ import traceback
 from collections.abc import Callable
 from typing import TypeVar
 
-import cloudpickle
-
 from jaxrl_e2e.core import spaces
 from jaxrl_e2e.envs.host import multiagent, rehearsal, remote, simulators, turns, vector, wire
 from jaxrl_e2e.envs.host.bridge import HostBridge
@@ -15,7 +13,7 @@ from jaxrl_e2e.envs.host.buffers import Layout
 from jaxrl_e2e.envs.host.pool import LocalPool, ProcessPool
 from jaxrl_e2e.envs.host.simulators import Factory, Limit, PythonEnv
 from jaxrl_e2e.envs.options import EnvOptions
-from jaxrl_e2e.system import signals, usercode
+from jaxrl_e2e.system import signals, subprocesses, usercode
 from jaxrl_e2e.system.errors import RunError, UsageError
 from jaxrl_e2e.system.streams import warn
 
@@ -65,7 +63,7 @@ def make(
     except (Exception, SystemExit) as error:
         raise RunError(f"The env {name} failed.\n{traceback.format_exc().rstrip()}") from error
     if options.workers:
-        _check_picklable(factory)
+        subprocesses.serialize(factory, "The env's factory", "use --env_workers=0")
     pool = ProcessPool if options.workers else LocalPool
     bridge = HostBridge(layout, lambda request: pool(factory, layout, request), options)
     bridge.has_hidden_information = is_turn_based and sample.has_hidden_information
@@ -127,13 +125,3 @@ def _can_save(name: str, env: PythonEnv) -> bool:
         warn(f"The state of {name} cannot be saved ({why}), so a resume starts new episodes.")
         return False
     return True
-
-
-def _check_picklable(factory: Factory) -> None:
-    try:
-        cloudpickle.dumps(factory)
-    except Exception as error:
-        raise UsageError(
-            f"The env's factory cannot be sent to worker processes ({error}). Open files, "
-            "locks and connections inside the factory, or use --env_workers=0."
-        ) from error

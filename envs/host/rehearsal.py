@@ -5,10 +5,9 @@ from collections.abc import Callable
 import numpy as np
 
 from jaxrl_e2e.core import masks, padding, spaces
-from jaxrl_e2e.envs.host import vector
+from jaxrl_e2e.envs.host import worker
 from jaxrl_e2e.envs.host.buffers import Buffers, Column, Layout
-from jaxrl_e2e.envs.host.multiagent import MultiAgent
-from jaxrl_e2e.envs.host.simulators import Info, PythonEnv, SingleAgent, Writer
+from jaxrl_e2e.envs.host.simulators import Info, PythonEnv
 from jaxrl_e2e.system.errors import UsageError
 
 # For a vector env that does not say when it resets: the most steps, and the ends that are enough.
@@ -29,13 +28,9 @@ def rehearse(
         first: What the reset returned.
         timed: Makes a step under the timeout.
     """
-    simulator: SingleAgent | MultiAgent | vector.VectorEnv
-    if layout.vector_size is None:
-        buffers = Buffers(layout, 1)
-        simulator = (MultiAgent if layout.agents else SingleAgent)(env, Writer(layout, buffers), 0)
-    else:
-        buffers = Buffers(layout, int(env.num_envs))
-        simulator = vector.VectorEnv(env, layout, buffers, slice(0, int(env.num_envs)))
+    envs = 1 if layout.vector_size is None else int(env.num_envs)
+    buffers = Buffers(layout, envs)
+    simulator = worker.simulator_of(env, layout, buffers, range(envs))
     simulator.show(*first)
     is_present = buffers.scalars[:, Column.TERMINATED] == 0
     present = spaces.map_leaves(
@@ -55,7 +50,7 @@ def rehearse(
 
 
 def _choose_actions(layout: Layout, buffers: Buffers, random: np.random.Generator) -> None:
-    """A random legal one for every slot."""
+    """Write a random legal action for every slot."""
     for slot, into in enumerate(buffers.action.reshape(len(buffers.action), -1)):
         space, mask = layout.action_space, None if buffers.mask is None else buffers.mask[slot]
         if layout.padding:

@@ -1,23 +1,18 @@
 """`--env_python`: stand-ins for envs that run under another interpreter. No JAX.
 
-Each process that steps envs starts one server, from `wire.py`, for all of its own.
+Each process that steps envs starts one server, from `wire.py`, for all of its envs.
 """
 
 import contextlib
 import dataclasses
 import os
-import pickle
 import re
 import shlex
 import shutil
-import signal
-import subprocess
 import threading
 import types
 import weakref
-from typing import IO, Any, cast
-
-import psutil
+from typing import Any
 
 from jaxrl_e2e.envs.host import wire
 from jaxrl_e2e.system import subprocesses
@@ -30,48 +25,40 @@ _servers: "weakref.WeakValueDictionary[Builder, _Server]" = weakref.WeakValueDic
 
 
 class _Server:
-    """It ends when no env refers to it any more."""
+    """A process of the other interpreter. It ends when no env refers to it any more."""
 
     def __init__(self, builder: "Builder"):
         self._python, self._lock = builder.python, threading.Lock()
         ours = ("PYTHONPATH", "PYTHONHOME", "VIRTUAL_ENV")  # These would give it our packages.
         try:
-            self._process = subprocess.Popen(
+            self.worker = subprocesses.Worker(
                 [shutil.which(builder.python) or builder.python, wire.__file__, builder.reference],
-                stdin=subprocess.PIPE,
-                stdout=subprocess.PIPE,
-                env={name: x for name, x in os.environ.items() if name not in ours},
-                start_new_session=True,  # So that what the envs start can be ended with it.
+                environment={name: x for name, x in os.environ.items() if name not in ours},
             )
         except OSError as error:
             raise UsageError(
                 f"--env_python={builder.python} cannot be run: {error.strerror}. Give the python "
                 "of the environment that has the env's packages, such as ~/sim/bin/python."
             ) from error
-        self._family, self._replies = _Family(self._process), 0
-        weakref.finalize(self, self._family.end)
+        self._replies = 0
+        weakref.finalize(self, self.worker.close, subprocesses.CLOSING_SECONDS)
 
     def ask(self, method: str, *arguments: object) -> Any:
-        requests = cast(IO[bytes], self._process.stdin)
-        replies = cast(IO[bytes], self._process.stdout)
+        request = method, wire.encode(arguments, strict=True)
         with self._lock:
             try:
-                requests.write(
-                    pickle.dumps((method, wire.encode(arguments, strict=True)), wire.PROTOCOL)
-                )
-                requests.flush()
-                failure, result = pickle.load(replies)
-            except (OSError, EOFError, pickle.UnpicklingError):
-                how = subprocesses.describe_exit(self._family.end())
+                self.worker.send(request)
+                failure, result = self.worker.receive()
+            except subprocesses.Exited as exited:
                 raise RunError(
-                    f"Its interpreter, {self._python}, {how}. That must be Python 3.9 or later."
+                    f"Its interpreter, {self._python}, {exited}. That must be Python 3.9 or later."
                 ) from None
             except BaseException:  # Interrupted, so the next reply would be this one.
-                self._family.kill()
+                self.worker.kill()
                 raise
             self._replies += 1
             if self._replies.bit_count() == 1:  # Simulators start early, and looking takes time.
-                self._family.look()
+                self.worker.remember_descendants()
         if failure is None:
             return wire.decode(result)
         message, trace = result
@@ -86,41 +73,6 @@ class _Server:
         raise _PASSED_ON.get(failure, RuntimeError)(f"{message}\n\nUnder {self._python}:\n{trace}")
 
 
-class _Family:
-    """A server and the simulators that it starts, which may leave its session, as Unity's does.
-
-    They are remembered, since nothing leads to them once the server has crashed.
-    """
-
-    def __init__(self, server: subprocess.Popen[bytes]):
-        self._server = server
-        self._simulators: set[psutil.Process] = set()
-
-    def look(self) -> None:
-        if self._server.poll() is None:
-            with contextlib.suppress(psutil.Error):
-                found = psutil.Process(self._server.pid).children(recursive=True)
-                self._simulators = self._simulators.union(found)
-
-    def kill(self) -> None:
-        self.look()
-        for simulator in self._simulators:
-            with contextlib.suppress(psutil.Error, OSError):
-                if simulator.is_running():  # And not another process that has been given its id.
-                    os.killpg(os.getpgid(simulator.pid), signal.SIGKILL)
-        with contextlib.suppress(OSError):
-            os.killpg(self._server.pid, signal.SIGKILL)
-
-    def end(self) -> int:
-        """Give the server some seconds to exit, then kill all. Returns its exit status."""
-        with contextlib.suppress(OSError, subprocess.TimeoutExpired):
-            cast(IO[bytes], self._server.stdin).close()
-            self._server.wait(subprocesses.CLOSING_SECONDS)
-        self.kill()
-        cast(IO[bytes], self._server.stdout).close()
-        return self._server.wait()
-
-
 @dataclasses.dataclass(frozen=True)
 class Builder:
     """A factory of `RemoteEnv`s, which can be sent to workers."""
@@ -130,7 +82,7 @@ class Builder:
 
     def server(self) -> _Server:
         server = _servers.get(self)
-        if server is None or server._process.poll() is not None:
+        if server is None or server.worker.process.poll() is not None:
             server = _servers[self] = _Server(self)
         return server
 
@@ -139,7 +91,7 @@ class Builder:
 
 
 class RemoteEnv:
-    """It has the attributes and the methods of the real one."""
+    """A proxy with the attributes and the methods of an env under the other interpreter."""
 
     def __init__(self, server: _Server, kwargs: dict[str, object]):
         self._server, self._number = server, server.ask("make", kwargs)

@@ -36,15 +36,12 @@ class Factory:
     wrapper: Callable[[PythonEnv], PythonEnv] | None = None
 
     def __call__(self, index: int, **more: object) -> PythonEnv:
-        env = dataclasses.replace(self, kwargs={**self.kwargs, **more})._build(index)
-        return self.wrapper(env) if self.wrapper else env
-
-    def _build(self, index: int) -> PythonEnv:
         build = usercode.load(self.target) if isinstance(self.target, str) else self.target
-        if self.first_index is None:
-            return build(**self.kwargs)
-        worker, workers = map(int, os.environ.get(INDEX_SHARE, "0/1").split("/"))
-        return build(**self.kwargs, env_index=(self.first_index + index) * workers + worker)
+        if self.first_index is not None:
+            worker, workers = map(int, os.environ.get(INDEX_SHARE, "0/1").split("/"))
+            more["env_index"] = (self.first_index + index) * workers + worker
+        env = build(**{**self.kwargs, **more})
+        return self.wrapper(env) if self.wrapper else env
 
 
 class Limit(NamedTuple):
@@ -100,11 +97,52 @@ def mask_source(env: PythonEnv, first: tuple[spaces.Nest, Info], is_used: bool) 
     return dict(masked=masked, ignores_mask=not is_used, has_mask_method=has_method)
 
 
-class Writer:
-    """Checks what an env returns, and copies it to a slot, so the env may reuse its arrays."""
+class Simulator:
+    """A Python env in the buffers: a Gymnasium env in one slot, or in a subclass, several slots.
 
-    def __init__(self, layout: Layout, buffers: Buffers):
-        self.layout, self.buffers = layout, buffers
+    What it returns is checked and copied, so the env may reuse its arrays.
+
+    Attributes:
+        is_over: Whether its episode has ended, so that it must be reset instead of stepped.
+        progress: What a resume needs beside the env's state, as JSON.
+    """
+
+    def __init__(self, env: PythonEnv, layout: Layout, buffers: Buffers, slots: slice):
+        self.env, self.layout, self.buffers, self.slots = env, layout, buffers, slots
+        self.mask_method = wire.mask_method(env) if layout.has_mask_method else None
+        self.is_over = False
+
+    @property
+    def progress(self) -> Any:
+        return self.is_over
+
+    @progress.setter
+    def progress(self, progress: Any) -> None:
+        self.is_over = progress
+
+    def reset(self, seed: int | None) -> None:
+        self.show(*reset(self.env, seed))
+
+    def show(self, observation: spaces.Nest, info: Info) -> None:
+        """Write the results of a reset."""
+        self.observe(self.slots.start, observation, self._with_mask(info), done=False)
+        self.is_over = False
+        self.record(self.slots.start, first=True)
+
+    def step(self) -> None:
+        """Take the action in the buffers, and write the results."""
+        slot = self.slots.start
+        observation, reward, terminated, truncated, info = step(self.env, self.action(slot))
+        terminated, truncated = bool(terminated), bool(truncated)
+        self.is_over = terminated or truncated
+        if self.is_over:  # An env that has reset itself leaves its final observation here.
+            finals = (info[key] for key in FINAL_KEYS if (info or {}).get(key) is not None)
+            observation = next(finals, observation)
+        self.observe(slot, observation, info if terminated else self._with_mask(info), self.is_over)
+        self.record(slot, reward, terminated, truncated, info=info)
+
+    def _with_mask(self, info: Info) -> Info:
+        return info if self.mask_method is None else {spaces.MASK_KEY: self.mask_method()}
 
     def action(self, slot: int) -> spaces.Nest:
         action = self.buffers.action[slot]
@@ -139,25 +177,17 @@ class Writer:
     def record(
         self,
         slot: int,
-        reward: object,
-        terminated: bool,
-        truncated: bool,
-        first: bool,
-        game_over: bool,
-        info: Info,
+        reward: object = 0.0,
+        terminated: bool = False,
+        truncated: bool = False,
+        first: bool = False,
+        info: Info | None = None,
     ) -> None:
         reward = reward if type(reward) is float else _number("reward", reward)
         info = info or {}
         extra = [_number(f"info[{key!r}]", info.get(key, np.nan)) for key in self.layout.info_keys]
-        self.buffers.scalars[slot] = (
-            reward,
-            terminated,
-            truncated,
-            first,
-            reward,
-            game_over,
-            *extra,
-        )
+        row = reward, terminated, truncated, first, reward, self.is_over, *extra  # As in `Column`.
+        self.buffers.scalars[slot] = row
 
 
 def copy_part(
@@ -183,44 +213,3 @@ def _number(field: str, value: object) -> float:
         remedy = f" {ONE_REWARD}" if field == "reward" else ""
         raise UsageError(f"Its {field} must be one number, but it is {value!r:.80}.{remedy}")
     return float(array.item())
-
-
-class SingleAgent:
-    """A Gymnasium env in one slot."""
-
-    def __init__(self, env: PythonEnv, writer: Writer, slot: int):
-        self.env, self._writer, self._slot = env, writer, slot
-        self._mask_method = wire.mask_method(env) if writer.layout.has_mask_method else None
-        self.is_over = False
-
-    def get_progress(self) -> object:
-        """What a resume needs beside the env's own state."""
-        return self.is_over
-
-    def set_progress(self, progress: Any) -> None:
-        self.is_over = progress
-
-    def reset(self, seed: int | None) -> None:
-        self.show(*reset(self.env, seed))
-
-    def show(self, observation: spaces.Nest, info: Info) -> None:
-        """Write the results of a reset."""
-        self._writer.observe(self._slot, observation, self._with_mask(info), False)
-        self._writer.record(self._slot, 0.0, False, False, True, False, {})
-        self.is_over = False
-
-    def step(self) -> None:
-        writer, slot = self._writer, self._slot
-        observation, reward, terminated, truncated, info = step(self.env, writer.action(slot))
-        terminated, truncated = bool(terminated), bool(truncated)
-        self.is_over = terminated or truncated
-        if self.is_over:  # An env that has reset itself leaves its final observation here.
-            kept = (info[key] for key in FINAL_KEYS if (info or {}).get(key) is not None)
-            observation = next(kept, observation)
-        writer.observe(
-            slot, observation, info if terminated else self._with_mask(info), self.is_over
-        )
-        writer.record(slot, reward, terminated, truncated, False, self.is_over, info)
-
-    def _with_mask(self, info: Info) -> Info:
-        return info if self._mask_method is None else {spaces.MASK_KEY: self._mask_method()}

@@ -1,16 +1,13 @@
 """Simulators that batch themselves, in Gymnasium's vector API. No JAX: this runs in workers."""
 
-import contextlib
-import functools
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from jaxrl_e2e.core import masks, spaces
-from jaxrl_e2e.envs.host import simulators, wire
+from jaxrl_e2e.envs.host import simulators
 from jaxrl_e2e.envs.host.buffers import Buffers, Column, Layout
-from jaxrl_e2e.envs.host.simulators import Factory, Info, PythonEnv
+from jaxrl_e2e.envs.host.simulators import Info, PythonEnv
 from jaxrl_e2e.envs.options import EnvOptions
 from jaxrl_e2e.system.errors import UsageError
 
@@ -30,7 +27,7 @@ def is_vector(env: PythonEnv) -> bool:
 def layout_of(
     name: str, env: PythonEnv, first: tuple[spaces.Nest, Info], options: EnvOptions, is_sized: bool
 ) -> Layout:
-    """`first` is from its reset. `is_sized` says whether its factory takes `num_envs`."""
+    """A vector env's layout, given its reset. `is_sized`: its factory takes `num_envs`."""
     mode = getattr(env, "metadata", {}).get("autoreset_mode")
     if getattr(mode, "value", mode) not in ("NextStep", None):
         raise UsageError(f"Its autoreset mode is {getattr(mode, 'value', mode)}. {NEXT_STEP}")
@@ -52,26 +49,21 @@ def layout_of(
     )
 
 
-class VectorEnv:
-    """One vector env in some rows. An evaluation may use only the first of its envs."""
+class VectorEnv(simulators.Simulator):
+    """One vector env in some slots. An evaluation may use only the first of its envs."""
 
-    def __init__(self, env: PythonEnv, layout: Layout, buffers: Buffers, rows: slice):
-        self.env, self._layout, self._buffers, self._rows = env, layout, buffers, rows
-        self._size, self._count = int(env.num_envs), rows.stop - rows.start
-        self._mask_method = wire.mask_method(env) if layout.has_mask_method else None
-
-    def reset(self, seed: int) -> None:
-        self.show(*simulators.reset(self.env, seed))
+    def __init__(self, env: PythonEnv, layout: Layout, buffers: Buffers, slots: slice):
+        super().__init__(env, layout, buffers, slots)
+        self._size, self._count = int(env.num_envs), slots.stop - slots.start
 
     def show(self, observation: spaces.Nest, info: Info) -> None:
-        """Write the results of a reset."""
-        scalars, zeros = self._buffers.scalars[self._rows], np.zeros(self._size)
+        scalars, zeros = self.buffers.scalars[self.slots], np.zeros(self._size)
         scalars[:, Column.TERMINATED], scalars[:, Column.GAME_OVER] = 1, 0  # So this is first.
         self._write(observation, zeros, info.get(ABSENT, zeros), zeros, info)
 
     def step(self) -> None:
-        action = self._buffers.action[self._rows][np.arange(self._size) % self._count]
-        result = self.env.step(spaces.as_host_action(self._layout.action_space, action))
+        action = self.buffers.action[self.slots][np.arange(self._size) % self._count]
+        result = self.env.step(spaces.as_host_action(self.layout.action_space, action))
         if len(result) != 5 or any(key in result[4] for key in simulators.FINAL_KEYS):
             raise UsageError(RESETS_AT_ONCE)
         if np.size(result[1]) != self._size:
@@ -84,7 +76,7 @@ class VectorEnv:
     def _write(
         self, observation: spaces.Nest, reward: Any, terminated: Any, truncated: Any, info: Info
     ) -> None:
-        layout, buffers, rows, count = self._layout, self._buffers, self._rows, self._count
+        layout, buffers, rows, count = self.layout, self.buffers, self.slots, self._count
 
         def copy(path: str, space: spaces.Leaf, into: np.ndarray, value: spaces.Nest) -> None:
             simulators.copy_part(rows, path, space, into, value[:count])
@@ -109,52 +101,14 @@ class VectorEnv:
 
     def _mask(self, observation: spaces.Nest, info: Info) -> np.ndarray:
         """[envs, size] An env that has ended may give none, which then allows nothing."""
-        space, nothing = self._layout.action_space, np.zeros(self._layout.action_space.size, bool)
-        mask = self._mask_method() if self._mask_method else masks.find(observation, info)
+        space, nothing = self.layout.action_space, np.zeros(self.layout.action_space.size, bool)
+        mask = self.mask_method() if self.mask_method else masks.find(observation, info)
         if mask is None:
             return np.tile(nothing, (self._size, 1))
         # Gymnasium batches only arrays and dicts. Anything else is kept as an object for each env.
-        is_by_env = self._mask_method or getattr(mask, "dtype", None) == np.dtype(object)
+        is_by_env = self.mask_method or getattr(mask, "dtype", None) == np.dtype(object)
         if is_by_env:
             return np.array([nothing if x is None else masks.flat(space, x) for x in mask])
         joined = np.hstack([np.reshape(x, (len(x), -1)) for x in masks.parts(space, mask)])
         masks.check(space, joined.shape[1])
         return joined
-
-
-class VectorBatch:
-    """As `EnvBatch`, for vector envs."""
-
-    def __init__(self, factory: Factory, layout: Layout, buffers: Buffers):
-        self._factory, self._layout, self._buffers = factory, layout, buffers
-        self._simulators: list[VectorEnv] = []
-
-    def start(self, assignment: Any, call: Callable[[str, Callable[[], Any]], Any]) -> None:
-        rows, size = assignment.rows, self._layout.vector_size or len(assignment.rows)
-        sized = {} if self._layout.vector_size else {"num_envs": size}
-        for start in range(0, len(rows), size):
-            build = functools.partial(self._factory, assignment.numbers[start], **sized)
-            env, own = call("constructor", build), rows[start : start + size]
-            own_rows = slice(own[0], own[-1] + 1)
-            self._simulators.append(VectorEnv(env, self._layout, self._buffers, own_rows))
-            if env.num_envs != size:
-                raise UsageError(f"It has {env.num_envs} envs, where {size} were expected.")
-        self._size = size
-        call("reset", functools.partial(self.reset, assignment.seeds))
-
-    def reset(self, seeds: list[int]) -> None:
-        for simulator, seed in zip(self._simulators, seeds[:: self._size], strict=True):
-            simulator.reset(seed)
-
-    def step(self) -> None:
-        for simulator in self._simulators:
-            simulator.step()
-
-    def render(self) -> np.ndarray:
-        env = self._simulators[0].env
-        return np.array(env.render()[0] if getattr(env, "render_mode", None) == "rgb_array" else ())
-
-    def close(self) -> None:
-        for simulator in self._simulators:
-            with contextlib.suppress(Exception):
-                simulator.env.close()

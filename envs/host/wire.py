@@ -6,22 +6,25 @@ Arrays are sent as plain bytes, since one version of NumPy cannot unpickle anoth
 
 from __future__ import annotations
 
+import atexit
+import contextlib
 import enum
 import functools
+import glob
 import importlib
 import importlib.util
 import inspect
 import os
-import pickle
 import signal
+import subprocess
 import sys
 import threading
 import time
 import traceback
 from collections.abc import Mapping
+from multiprocessing.connection import Connection
 from typing import Any
 
-PROTOCOL = 4
 MASK_METHOD = "action_masks"
 _UPDATES = "update_running_mean"  # Of a normalising wrapper: whether its statistics change.
 _SPACE_FIELDS = ("low", "high", "shape", "dtype", "n", "nvec", "start", "spaces")
@@ -143,7 +146,7 @@ def _load(reference: str) -> Any:
 
 
 class _Server:
-    """Each method is a request."""
+    """The envs of one factory. A request names one of these methods."""
 
     def __init__(self, reference: str):
         self._factory = _load(reference)
@@ -171,11 +174,7 @@ class _Server:
 
 
 def _parents() -> dict[int, int]:
-    """Of every process, by id. This interpreter need not have psutil."""
-    import contextlib
-    import glob
-    import subprocess
-
+    """Every process's parent, by id. This interpreter need not have psutil."""
     parents = {}
     for path in glob.glob("/proc/[0-9]*/stat"):
         with contextlib.suppress(OSError, IndexError), open(path, "rb") as file:
@@ -189,9 +188,7 @@ def _parents() -> dict[int, int]:
 
 
 def _end_simulators() -> None:
-    """All that the envs have started. Some, as Unity's player, are in a session of their own."""
-    import contextlib
-
+    """Kill all that the envs have started. Some, as Unity's player, are in another session."""
     parents, family = _parents(), [os.getpid()]
     for member in family:
         family.extend(child for child, parent in parents.items() if parent == member)
@@ -203,7 +200,7 @@ def _end_simulators() -> None:
 
 
 def _exit_with_parent(parent: int) -> None:
-    """Even from the middle of a step, and with any simulators that the envs have started."""
+    """Exit once the trainer has been killed, even from the middle of a step."""
     while os.getppid() == parent:
         time.sleep(0.5)
     _end_simulators()
@@ -211,10 +208,8 @@ def _exit_with_parent(parent: int) -> None:
 
 
 def _serve() -> None:
-    import atexit
-
     atexit.register(_end_simulators)  # It runs last, so the envs' own handlers have their turn.
-    requests, replies = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb")
+    requests, replies = Connection(os.dup(0)), Connection(os.dup(1))
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     os.dup2(2, 1)
     del sys.path[0]  # This folder, whose modules would hide the env's own.
@@ -222,17 +217,16 @@ def _serve() -> None:
         signal.signal(number, lambda *_: None)
     threading.Thread(target=_exit_with_parent, args=(os.getppid(),), daemon=True).start()
     server = None
-    while requests.peek(1):
-        method, arguments = pickle.load(requests)
-        try:
-            server = server or _Server(sys.argv[1])
-            arguments = decode(arguments)
-            is_state = method == "call" and arguments[1] == "get_state"
-            reply = None, encode(getattr(server, method)(*arguments), is_state)
-        except BaseException as error:
-            reply = type(error).__name__, (str(error), traceback.format_exc())  # type: ignore[assignment]
-        replies.write(pickle.dumps(reply, PROTOCOL))
-        replies.flush()
+    with contextlib.suppress(EOFError):
+        while True:
+            method, arguments = requests.recv()
+            try:
+                server = server or _Server(sys.argv[1])
+                arguments = decode(arguments)
+                is_state = method == "call" and arguments[1] == "get_state"
+                replies.send((None, encode(getattr(server, method)(*arguments), is_state)))
+            except BaseException as error:
+                replies.send((type(error).__name__, (str(error), traceback.format_exc())))
 
 
 if __name__ == "__main__":

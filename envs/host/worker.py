@@ -1,20 +1,20 @@
 """An env worker: it steps a few Python envs into shared memory when told to. No JAX.
 
-A request and a reply are each one byte. After FAILED comes the cause, then a zero. CALL and its
-DONE are each followed by a pickle. While a worker starts, it announces each constructor and reset,
-so that each gets a timeout of its own.
+For speed, a request is one byte, and so is the reply DONE. The arguments of RESET and CALL follow
+as a message. Any other reply is the byte MESSAGE and then one of these: a call's result, a
+`RunError`, or the `Limit` of a constructor or reset that is about to start.
 """
 
 import contextlib
 import functools
 import json
-import mmap
 import os
 import pickle
 import signal
-import sys
 import traceback
 from collections.abc import Callable, Iterable, Mapping
+from multiprocessing import resource_tracker
+from multiprocessing.shared_memory import SharedMemory
 from typing import NamedTuple
 
 import numpy as np
@@ -24,13 +24,13 @@ from jaxrl_e2e.envs.host import wire
 from jaxrl_e2e.envs.host.buffers import Buffers, Layout
 from jaxrl_e2e.envs.host.multiagent import MultiAgent
 from jaxrl_e2e.envs.host.repeat import Repeat
-from jaxrl_e2e.envs.host.simulators import Factory, PythonEnv, SingleAgent, Writer
-from jaxrl_e2e.envs.host.vector import VectorBatch
-from jaxrl_e2e.system import redaction, signals, subprocesses, usercode
-from jaxrl_e2e.system.errors import UsageError
+from jaxrl_e2e.envs.host.simulators import Factory, Limit, PythonEnv, Simulator
+from jaxrl_e2e.envs.host.vector import VectorEnv
+from jaxrl_e2e.system import signals, usercode
+from jaxrl_e2e.system.errors import RunError, UsageError
+from jaxrl_e2e.system.subprocesses import Parent
 
-STEP, RESET, CALL, DONE, FAILED = b"s", b"r", b"c", b"d", b"f"
-STARTING = {"constructor": b"1", "reset": b"2"}
+STEP, RESET, CALL, DONE, MESSAGE = b"s", b"r", b"c", b"d", b"m"
 # Makes a call of the user's env under a timeout, given what it is: a "constructor" or a "reset".
 TimedCall = Callable[[str, Callable[[], PythonEnv]], PythonEnv]
 
@@ -38,38 +38,49 @@ TimedCall = Callable[[str, Callable[[], PythonEnv]], PythonEnv]
 class Assignment(NamedTuple):
     """Some envs of a pool: their rows in its buffers, their numbers in the run, and their seeds."""
 
-    rows: list[int]
+    rows: range
     numbers: list[int]
     seeds: list[int]
+
+
+def simulator_of(env: PythonEnv, layout: Layout, buffers: Buffers, rows: range) -> Simulator:
+    """The adapter for this kind of env. Only a vector env fills more than one row."""
+    kind = MultiAgent if layout.agents else Simulator if layout.vector_size is None else VectorEnv
+    slots = slice(rows.start * layout.num_agents, rows.stop * layout.num_agents)
+    return kind(env, layout, buffers, slots)
 
 
 class EnvBatch:
     """The envs of one process. One whose episode is over resets instead of stepping."""
 
-    def __init__(self, factory: Factory, layout: Layout, buffers: Buffers):
-        self._factory, self._layout, self._writer = factory, layout, Writer(layout, buffers)
-        self._simulators: dict[int, SingleAgent | MultiAgent] = {}  # By row.
-
-    def start(self, assignment: Assignment, call: TimedCall) -> None:
+    def __init__(self, layout: Layout, buffers: Buffers, assignment: Assignment):
+        self._layout, self._buffers, self._assignment = layout, buffers, assignment
+        self._is_vector = layout.vector_size is not None
+        self._size = (layout.vector_size or len(assignment.rows)) if self._is_vector else 1
         self._numbers = dict(zip(assignment.rows, assignment.numbers, strict=True))
-        kind = SingleAgent if self._layout.agents is None else MultiAgent
-        for row, number in zip(assignment.rows, assignment.numbers, strict=True):
-            env = call("constructor", functools.partial(self._factory, number))
-            self._simulators[row] = kind(env, self._writer, row * self._layout.num_agents)
-        for simulator, seed in zip(self._simulators.values(), assignment.seeds, strict=True):
+        self._simulators: dict[int, Simulator] = {}  # By their first rows.
+
+    def start(self, factory: Factory, call: TimedCall) -> None:
+        rows, size = self._assignment.rows, self._size
+        sized = {"num_envs": size} if self._layout.vector_size == 0 else {}
+        for row in rows[::size]:
+            env = call("constructor", functools.partial(factory, self._numbers[row], **sized))
+            filled = range(row, min(row + size, rows.stop))
+            self._simulators[row] = simulator_of(env, self._layout, self._buffers, filled)
+            if self._is_vector and env.num_envs != size:
+                raise UsageError(f"It has {env.num_envs} envs, where {size} were expected.")
+        self.reset(self._assignment.seeds, call)
+
+    def reset(self, seeds: list[int], call: TimedCall) -> None:
+        for simulator, seed in zip(self._simulators.values(), seeds[:: self._size], strict=True):
             call("reset", functools.partial(simulator.reset, seed))
 
-    def reset(self, seeds: list[int]) -> None:
-        for simulator, seed in zip(self._simulators.values(), seeds, strict=True):
-            simulator.reset(seed)
-
     def step(self) -> None:
-        buffers = self._writer.buffers
-        is_idle = buffers.is_idle.tolist()
-        rows = [row for row in self._simulators if not is_idle[row]]
+        is_idle = self._buffers.is_idle.tolist()
+        rows = [row for row in self._simulators if not is_idle[row] or self._is_vector]
         if self._layout.action_repeat == 1:
             return self._step(rows)
-        repeat = Repeat(self._layout, buffers, np.array(rows, int))
+        repeat = Repeat(self._layout, self._buffers, np.array(rows, int))
         self._step(rows)
         repeat.complete(self._step)
 
@@ -80,36 +91,31 @@ class EnvBatch:
             else:
                 simulator.step()
 
-    def _arrays_of(self, row: int) -> list[np.ndarray]:
+    def _arrays_of(self, simulator: Simulator) -> list[np.ndarray]:
         """Views of all that an env has written to the buffers."""
-        buffers, agents, found = self._writer.buffers, self._layout.num_agents, []
-        spaces.map_leaves(
-            lambda _, __, x: found.append(x), self._layout.observation_space, buffers.observation
-        )
-        found += [buffers.scalars] + ([] if buffers.mask is None else [buffers.mask])
-        return [x[row * agents : (row + 1) * agents] for x in found]
+        observation, scalars, mask = self._buffers.results
+        parts = spaces.by_path(self._layout.observation_space, observation).values()
+        return [x[simulator.slots] for x in (*parts, scalars, mask) if x is not None]
 
     def get_states(self) -> dict[int, str]:
-        return {
-            self._numbers[row]: json.dumps(
-                wire.encode(
-                    [x.env.get_state(), x.get_progress(), self._arrays_of(row)], strict=True
-                )
-            )
-            for row, x in self._simulators.items()
-        }
+        states = {}
+        for row, simulator in self._simulators.items():
+            state = [simulator.env.get_state(), simulator.progress, self._arrays_of(simulator)]
+            states[self._numbers[row]] = json.dumps(wire.encode(state, strict=True))
+        return states
 
     def set_states(self, states: Mapping[int, str]) -> None:
         for row, simulator in self._simulators.items():
-            state, progress, arrays = wire.decode(json.loads(states[self._numbers[row]]))
+            state, simulator.progress, arrays = wire.decode(json.loads(states[self._numbers[row]]))
             simulator.env.set_state(state)
-            simulator.set_progress(progress)
-            for into, saved in zip(self._arrays_of(row), arrays, strict=True):
+            for into, saved in zip(self._arrays_of(simulator), arrays, strict=True):
                 into[...] = saved
 
     def render(self) -> np.ndarray:
-        env = self._simulators[0].env  # The picture is copied, since the env may reuse its array.
-        return np.array(env.render() if getattr(env, "render_mode", None) == "rgb_array" else ())
+        env = self._simulators[0].env
+        if getattr(env, "render_mode", None) != "rgb_array":
+            return np.array(())
+        return np.array(env.render()[0] if self._is_vector else env.render())  # It may be reused.
 
     def close(self) -> None:
         for simulator in self._simulators.values():
@@ -117,55 +123,73 @@ class EnvBatch:
                 simulator.env.close()
 
 
-def batch_of(factory: Factory, layout: Layout, buffers: Buffers) -> EnvBatch | VectorBatch:
-    return (EnvBatch if layout.vector_size is None else VectorBatch)(factory, layout, buffers)
+def _attach(name: str) -> SharedMemory:
+    """Before Python 3.13, each worker would start a tracker that unlinks the memory and warns."""
+    register, resource_tracker.register = resource_tracker.register, lambda name, rtype: None
+    memory = SharedMemory(name)
+    resource_tracker.register = register
+    return memory
 
 
-def _call(envs: object, method: str, arguments: tuple[object, ...]) -> tuple[str | None, object]:
-    """Any failure, and the result. The envs can go on after either."""
-    try:
-        return None, getattr(envs, method)(*arguments)
-    except Exception as error:
-        return usercode.summarize(error), None
+def main(
+    parent: Parent,
+    pickled: bytes,
+    memory_name: str,
+    num_envs: int,
+    assignment: Assignment,
+    timeout: float,
+) -> None:
+    """Reply DONE once the memory is mapped, again once the envs are reset, and then to requests.
 
-
-def main() -> None:
-    requests, replies = subprocesses.connect_to_parent()
+    Args:
+        parent: The process of the pool.
+        pickled: The envs' factory and layout.
+        memory_name: Of the pool's buffers.
+        num_envs: Of the whole pool.
+        assignment: This worker's envs.
+        timeout: Seconds that a reset may take.
+    """
+    requests, replies = parent.requests.fileno(), parent.replies.fileno()
     for number in signals.STOP_SIGNALS:  # Schedulers signal every process of a job.
         signal.signal(number, lambda *_: None)
 
+    def report(message: object) -> None:
+        with contextlib.suppress(OSError):
+            os.write(replies, MESSAGE)
+            parent.replies.send(message)
+
     def announced(what: str, call: Callable[[], PythonEnv]) -> PythonEnv:
-        os.write(replies.fileno(), STARTING[what])
+        report(Limit.of(what, timeout))
         return call()
 
     with contextlib.ExitStack() as closing:
         try:
-            sys.path[:] = pickle.load(requests)
-            factory, layout, path, num_envs, assignment, secrets = pickle.load(requests)
-            redaction.remember(secrets)  # From here on, what the env prints lacks them.
+            memory = _attach(memory_name)
+            os.write(replies, DONE)
+            factory, layout = pickle.loads(pickled)
             if isinstance(factory.target, str):
                 usercode.load(factory.target)
-            with open(path, "r+b") as file:
-                memory = mmap.mmap(file.fileno(), 0)
-            envs = batch_of(factory, layout, Buffers(layout, num_envs, memory))
+            envs = EnvBatch(layout, Buffers(layout, num_envs, memory), assignment)
             closing.callback(envs.close)
-            envs.start(assignment, announced)
-            os.write(replies.fileno(), DONE)
-            while request := requests.read(1):
-                result = b""
+            envs.start(factory, announced)
+            os.write(replies, DONE)
+            while request := os.read(requests, 1):
                 if request == STEP:
                     envs.step()
                 elif request == RESET:
-                    envs.reset(pickle.load(requests))
+                    envs.reset(parent.requests.recv(), announced)
                 else:
-                    result = pickle.dumps(_call(envs, *pickle.load(requests)))
-                replies.write(DONE + result)
-                replies.flush()
+                    report(_call(envs, *parent.requests.recv()))
+                    continue
+                os.write(replies, DONE)
         except BaseException as error:
             cause = str(error) if isinstance(error, UsageError) else "\n" + traceback.format_exc()
-            with contextlib.suppress(OSError), replies:
-                replies.write(FAILED + cause.encode(errors="replace") + b"\0")
+            report(RunError(cause))
 
 
-if __name__ == "__main__":
-    main()
+def _call(envs: EnvBatch, method: str, arguments: tuple[object, ...]) -> object:
+    """A method's result or its failure. The envs can go on after either."""
+    try:
+        return getattr(envs, method)(*arguments)
+    except Exception as error:
+        return RunError(usercode.summarize(error))

@@ -6,7 +6,6 @@ and ends the process if that does not work.
 
 import contextlib
 import os
-import pickle
 import sys
 from typing import Any
 
@@ -25,21 +24,20 @@ _HEIGHT, _WIDTH = 360, 480
 def draw(model: Any, poses: list[dict[str, np.ndarray]]) -> list[np.ndarray]:
     """One RGB picture for each pose: some fields of `MjData`, such as `qpos`."""
     library = os.environ.get("MUJOCO_GL", "egl" if sys.platform == "linux" else "")
-    worker = subprocesses.Worker(__name__, environment={"MUJOCO_GL": library})
-    with contextlib.closing(worker), worker.replies:
-        worker.send(pickle.dumps((model, poses)))
+    worker = subprocesses.start(_main, environment={"MUJOCO_GL": library})
+    with contextlib.closing(worker):
+        worker.send((model, poses))
         try:
-            return [pickle.load(worker.replies) for _ in poses]
-        except (EOFError, pickle.UnpicklingError):
+            return [worker.receive() for _ in poses]
+        except subprocesses.Exited:
             raise UsageError(NO_OPENGL) from None
 
 
-def main() -> None:
-    requests, replies = subprocesses.connect_to_parent()
+def _main(parent: subprocesses.Parent) -> None:
     sys.excepthook = lambda _, error, __: print(f"MuJoCo: {error}", file=sys.stderr)
     import mujoco
 
-    model, poses = pickle.load(requests)
+    model, poses = parent.requests.recv()
     model.vis.quality.shadowsize, model.vis.quality.offsamples = 1024, 2  # Fast enough on a CPU.
     model.vis.global_.offheight, model.vis.global_.offwidth = _HEIGHT, _WIDTH
     data, camera = mujoco.MjData(model), 0 if model.ncam else -1
@@ -49,9 +47,4 @@ def main() -> None:
                 setattr(data, name, np.nan_to_num(value))
             mujoco.mj_forward(model, data)
             renderer.update_scene(data, camera)
-            replies.write(pickle.dumps(renderer.render()))
-        replies.flush()
-
-
-if __name__ == "__main__":
-    main()
+            parent.replies.send(renderer.render())

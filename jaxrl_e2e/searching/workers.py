@@ -1,11 +1,7 @@
 """The worker processes of a search on this machine, each with its share of cores and devices."""
 
-import base64
-import json
-import queue
-import threading
+import signal
 
-import cloudpickle
 import numpy as np
 
 from jaxrl_e2e.backend import hardware, resources
@@ -13,9 +9,10 @@ from jaxrl_e2e.config.options import Options
 from jaxrl_e2e.core.settings import Json
 from jaxrl_e2e.envs.host.simulators import INDEX_SHARE
 from jaxrl_e2e.searching import worker_main
+from jaxrl_e2e.system import subprocesses
 from jaxrl_e2e.system.errors import UsageError
 from jaxrl_e2e.system.signals import STOP_SIGNALS
-from jaxrl_e2e.system.subprocesses import Share, Worker, describe_exit
+from jaxrl_e2e.system.subprocesses import Exited, Share, Worker
 
 _PASSED_ON = ("trust_code", "env_groups", "xla_options")
 
@@ -56,55 +53,38 @@ class WorkerPool:
 
     def __init__(self, allocated: list[Share], objects: Json):
         self.resources = allocated
-        try:
-            self._objects = base64.b64encode(cloudpickle.dumps(objects)) + b"\n"
-        except Exception as error:
-            raise UsageError(
-                f"The search cannot be sent to its worker processes ({error}). Open files, locks "
-                "and connections inside the env's factory."
-            ) from error
+        self._objects = subprocesses.serialize(objects, "The search")
         self._workers: dict[int, Worker] = {}
-        self._replies: queue.Queue[tuple[int, Json]] = queue.Queue()
 
     def start(self, number: int) -> Worker:
         if number not in self._workers:
             cores, environment, _ = self.resources[number]
-            worker = Worker(worker_main.__name__, json.dumps(cores), environment=environment)
-            self._workers[number] = worker
-            worker.send(self._objects)
-            threading.Thread(target=self._listen, args=(number, worker), daemon=True).start()
+            self._workers[number] = subprocesses.start(
+                worker_main.main, environment=environment, cores=cores, objects=self._objects
+            )
         return self._workers[number]
 
     def send(self, number: int, request: Json | bool) -> None:
-        self.start(number).send(json.dumps(request).encode() + b"\n")
+        self.start(number).send(request)
 
     def receive(self, seconds: float) -> tuple[int, Json] | None:
         """The next reply and its worker's number, or None if none comes in time."""
-        try:
-            number, reply = self._replies.get(timeout=seconds)
-        except queue.Empty:
+        if (number := subprocesses.first_to_reply(self._workers, seconds)) is None:
             return None
-        if reply.pop("has_exited", False):
+        try:
+            reply = self._workers[number].receive()
+        except Exited as exited:
+            status = "stopped" if -exited.status in STOP_SIGNALS else "crashed"
+            reply = {"status": status, "cause": f"The worker process {exited}.", "is_last": True}
+        if reply.pop("is_last", False):
             self._workers.pop(number).close()
         return number, reply
 
     def interrupt(self) -> None:
-        """Ask each to save its trial."""
+        """Ask each worker to save its trial."""
         for worker in self._workers.values():
-            worker.process.terminate()
+            worker.send(signal.SIGTERM)
 
     def close(self) -> None:
         while self._workers:
             self._workers.popitem()[1].close()
-
-    def _listen(self, number: int, worker: Worker) -> None:
-        cause = None
-        for line in worker.replies:
-            if (reply := json.loads(line))["status"] == "exiting":
-                cause = reply["cause"]
-            else:
-                self._replies.put((number, reply))
-        code = worker.process.wait()
-        cause = cause or f"The worker process {describe_exit(code)}."
-        status = "stopped" if -code in STOP_SIGNALS else "crashed"
-        self._replies.put((number, {"status": status, "cause": cause, "has_exited": True}))

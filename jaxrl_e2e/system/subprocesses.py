@@ -1,32 +1,33 @@
-"""Worker processes, for envs, trials and `--local_processes`: starting, asking and ending them.
+"""Worker processes, and the one channel to them: a `multiprocessing` connection each way.
 
-A worker is a module of this package, so the user's script is never imported again and needs no
-`__main__` guard. Its stdin and stdout are pipes to its parent. This module imports no JAX.
+A worker is a fresh interpreter that calls a function of this package, so the user's script is never
+imported again and needs no `__main__` guard. This module imports no JAX.
 """
 
 import contextlib
+import functools
 import gc
 import os
+import pickle
+import queue
 import signal
 import subprocess
 import sys
 import threading
 import time
-from collections.abc import Mapping, Sequence
-from typing import Any, BinaryIO, NamedTuple, cast
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from multiprocessing.connection import Connection, Pipe, wait
+from typing import Any, NamedTuple
 
-from jaxrl_e2e.system import streams
+import cloudpickle
+import psutil
 
-_MATH_LIBRARIES = [
-    "OMP_NUM",
-    "OPENBLAS_NUM",
-    "MKL_NUM",
-    "VECLIB_MAXIMUM",
-    "NUMEXPR_NUM",
-    "NUMBA_NUM",
-]
+from jaxrl_e2e.system import redaction, signals, streams
+from jaxrl_e2e.system.errors import UsageError
+
+_MATH_LIBRARIES = "OMP_NUM", "OPENBLAS_NUM", "MKL_NUM", "VECLIB_MAXIMUM", "NUMEXPR_NUM", "NUMBA_NUM"
 CLOSING_SECONDS = 2  # For a worker to close its envs.
-GC_THRESHOLD = 50_000  # With Python's own, collecting takes a tenth of the time to trace a program.
+GC_THRESHOLD = 50_000  # At Python's default, collecting is a tenth of the time to trace a program.
 
 
 class Share(NamedTuple):
@@ -37,93 +38,193 @@ class Share(NamedTuple):
     flags: dict[str, Any]
 
 
+class _Start(NamedTuple):
+    """A worker's first request. It hides the `secrets` in what it prints."""
+
+    parent_id: int
+    path: list[str]
+    secrets: list[str]
+    cores: Sequence[int]
+    call: bytes  # Unpickling it imports the function's module.
+
+
+class Exited(Exception):
+    """A worker has ended. As text, this is the end of a sentence about it."""
+
+    def __init__(self, status: int):
+        names = {-known: known.name for known in signal.Signals}  # Real-time ones have none.
+        killed = f"was killed by {names.get(status, f'signal {-status}')}"
+        super().__init__(killed if status < 0 else f"exited with status {status}")
+        self.status = status
+
+
 class Worker:
-    """A worker process, as its parent sees it. It has one math thread.
+    """A process as its parent sees it. Its stdin is `requests`, and its stdout is `replies`.
 
     Args:
-        module: The module to run.
-        arguments: Its command line.
-        environment: Variables to set, beside the parent's.
+        command: The program and its arguments.
+        environment: All of its variables.
         files: Descriptors that it inherits.
     """
 
-    def __init__(
-        self,
-        module: str,
-        *arguments: str,
-        environment: Mapping[str, str],
-        files: Sequence[int] = (),
-    ):
-        variables = {f"{library}_THREADS": "1" for library in _MATH_LIBRARIES}
-        variables["PYTHONPATH"] = os.pathsep.join(filter(None, sys.path))
-        self.process = subprocess.Popen(
-            [sys.executable, "-P", "-m", module, *arguments],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            env=os.environ | variables | dict(environment),
-            pass_fds=files,
-            start_new_session=True,  # Ctrl-C is for the parent, which then stops its workers.
-        )
-        self._requests = cast(BinaryIO, self.process.stdin)
-        self.replies = cast(BinaryIO, self.process.stdout)
+    def __init__(self, command: list[str], environment: dict[str, str], files: Sequence[int] = ()):
+        stdin, self.requests = Pipe(duplex=False)
+        self.replies, stdout = Pipe(duplex=False)
+        with stdin, stdout:
+            self.process = subprocess.Popen(
+                command,
+                stdin=stdin.fileno(),
+                stdout=stdout.fileno(),
+                env=environment,
+                pass_fds=files,
+                start_new_session=True,  # Ctrl-C is for the parent, which then stops its workers.
+            )
+        self._root = psutil.Process(self.process.pid)
+        self._descendants: set[psutil.Process] = set()
 
-    def send(self, request: bytes) -> None:
-        """If the worker has died, this does nothing, and the next read of `replies` ends."""
+    def send(self, message: object) -> None:
+        """If the worker has ended, this does nothing, and the next `receive` says so."""
         with contextlib.suppress(OSError):
-            self._requests.write(request)
-            self._requests.flush()
+            self.requests.send(message)
 
-    def end_requests(self) -> None:
-        """The worker then exits by itself."""
-        with contextlib.suppress(OSError):
-            self._requests.close()
+    def receive(self) -> Any:
+        """Wait for its next message. If it ends instead, close it and raise `Exited`."""
+        try:
+            return self.replies.recv()
+        except (EOFError, OSError):
+            raise Exited(self.close(patience=CLOSING_SECONDS)) from None
+
+    def remember_descendants(self) -> None:
+        """So that `kill` finds those in other sessions even after the worker has crashed."""
+        self._descendants = self._descendants.union(_descendants_of(self._root))
 
     def kill(self) -> None:
-        """End it, with any simulators that it has started."""
-        with contextlib.suppress(OSError):
-            if hasattr(os, "killpg"):
-                os.killpg(self.process.pid, signal.SIGKILL)
-            self.process.kill()
+        """End it, with any simulators that it has started. Any thread may call this."""
+        _kill_worker(self._root)
+        for process in self._descendants:
+            _kill([*_descendants_of(process), process])
 
-    def close(self, patience: float = 0) -> None:
-        """Give it some seconds to exit, then kill it."""
-        self.end_requests()
+    def close(self, patience: float = 0) -> int:
+        """End its requests, give it some seconds to exit, and kill it. Returns its exit status."""
+        self.requests.close()
         with contextlib.suppress(subprocess.TimeoutExpired):
             self.process.wait(max(patience, 0))
         self.kill()
-        self.process.wait()
+        self.replies.close()
+        return self.process.wait()
 
 
-def describe_exit(code: int) -> str:
-    """The end of a sentence about a process with this return code."""
-    if code < 0:
-        names = {int(known): known.name for known in signal.Signals}  # Real-time ones have none.
-        return f"was killed by {names.get(-code, f'signal {-code}')}"
-    return f"exited with status {code}"
+class Parent(NamedTuple):
+    """The parent, as its worker sees it."""
+
+    requests: Connection
+    replies: Connection
+
+    def listen(self) -> queue.SimpleQueue[Any]:
+        """A queue of the requests from now on. A signal among them is raised in this process.
+
+        When they end, this process is killed at once.
+        """
+        inbox: queue.SimpleQueue[Any] = queue.SimpleQueue()
+
+        def forward() -> None:
+            try:
+                while True:
+                    if not isinstance(request := self.requests.recv(), signal.Signals):
+                        inbox.put(request)
+                    elif not signals.received():  # A scheduler may have signalled every process.
+                        os.kill(os.getpid(), request)
+            finally:
+                _kill_worker(psutil.Process())
+
+        threading.Thread(target=forward, daemon=True).start()
+        return inbox
 
 
-def prepare_to_train(cores: Sequence[int]) -> None:
-    """In a worker, before it imports JAX, which sizes its threads by the cores that it may use."""
-    gc.set_threshold(GC_THRESHOLD)
-    if hasattr(os, "sched_setaffinity"):
-        os.sched_setaffinity(0, cores)
+def start(
+    main: Callable[..., None],
+    *,
+    environment: Mapping[str, str],
+    cores: Sequence[int] = (),
+    files: Sequence[int] = (),
+    **arguments: object,
+) -> Worker:
+    """Call `main(parent, **arguments)` in a worker, which has one math thread and prints to stderr.
+
+    Args:
+        main: A function of a module that is quick to import.
+        environment: Variables to set, beside this process's.
+        cores: For a worker that trains, those that it may use.
+        files: Descriptors that it inherits.
+        arguments: Values that `pickle` can send. Pass the user's objects through `serialize`.
+    """
+    variables = {f"{library}_THREADS": "1" for library in _MATH_LIBRARIES}
+    variables["PYTHONPATH"] = os.pathsep.join(filter(None, sys.path))
+    command = [sys.executable, "-P", "-c", f"import {__name__} as x; x._serve()", main.__module__]
+    worker = Worker(command, os.environ | variables | dict(environment), files)
+    call = pickle.dumps(functools.partial(main, **arguments))
+    worker.send(_Start(os.getpid(), sys.path, redaction.known(), cores, call))
+    return worker
 
 
-def connect_to_parent() -> tuple[BinaryIO, BinaryIO]:
-    """In a worker: the pipes of its requests and its replies. What it prints goes to stderr."""
-    requests, replies = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb")
+def first_to_reply(workers: Mapping[int, Worker], seconds: float) -> int | None:
+    """The key of a worker that has a message or has ended, or None after these seconds."""
+    ready = wait([worker.replies for worker in workers.values()], seconds)
+    return next((key for key, worker in workers.items() if worker.replies in ready), None)
+
+
+def serialize(objects: object, what: str, alternative: str = "") -> bytes:
+    """The user's objects for `pickle.loads` in a worker. The other arguments are for the error."""
+    try:
+        return cloudpickle.dumps(objects)
+    except Exception as error:
+        raise UsageError(
+            f"{what} cannot be sent to worker processes ({error}). Open files, locks and "
+            f"connections inside the env's factory{alternative and f', or {alternative}'}."
+        ) from error
+
+
+def _serve() -> None:
+    parent = Parent(Connection(os.dup(0), writable=False), Connection(os.dup(1), readable=False))
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     os.dup2(2, 1)
     streams.make_safe()
-    threading.Thread(target=_exit_with_parent, args=(os.getppid(),), daemon=True).start()
-    return requests, replies
+    request: _Start = parent.requests.recv()
+    sys.path[:] = request.path
+    redaction.remember(request.secrets)
+    threading.Thread(target=_exit_with, args=(request.parent_id,), daemon=True).start()
+    if request.cores:  # Before JAX is imported, which sizes its threads by the cores it may use.
+        gc.set_threshold(GC_THRESHOLD)
+        if hasattr(os, "sched_setaffinity"):
+            os.sched_setaffinity(0, request.cores)
+    pickle.loads(request.call)(parent)
 
 
-def _exit_with_parent(parent: int) -> None:
+def _exit_with(parent_id: int) -> None:
     """Exit once the parent has been killed, even from the middle of a step."""
-    while os.getppid() == parent:
-        time.sleep(0.5)
+    with contextlib.suppress(psutil.NoSuchProcess):
+        parent = psutil.Process(parent_id)
+        while parent.status() != psutil.STATUS_ZOMBIE:
+            time.sleep(0.5)
     time.sleep(CLOSING_SECONDS)
-    if hasattr(os, "killpg"):
-        os.killpg(0, signal.SIGKILL)  # Our own group, with any simulators that the envs started.
-    os._exit(1)
+    _kill_worker(psutil.Process())
+
+
+def _descendants_of(process: psutil.Process) -> list[psutil.Process]:
+    try:  # `is_running` is false for a process whose id has gone to another.
+        return process.children(recursive=True) if process.is_running() else []
+    except psutil.Error:
+        return []
+
+
+def _kill(processes: Iterable[psutil.Process]) -> None:
+    for process in processes:
+        with contextlib.suppress(psutil.Error):
+            process.kill()
+
+
+def _kill_worker(worker: psutil.Process) -> None:
+    """Its process group also has the orphans, to which no tree leads."""
+    _kill(_descendants_of(worker))
+    with contextlib.suppress(OSError):
+        os.killpg(worker.pid, signal.SIGKILL)

@@ -1,44 +1,28 @@
-"""One of the processes of `--local_processes`. Its messages are pickled (kind, content) pairs."""
+"""One of the processes of `--local_processes`."""
 
 import os
 import pickle
-import queue
-import signal
 import sys
-import threading
 import traceback
 from collections.abc import Callable
 from typing import Any
 
-from jaxrl_e2e.system import signals, subprocesses
+from jaxrl_e2e.system import signals
 from jaxrl_e2e.system.errors import RunError, UsageError
+from jaxrl_e2e.system.subprocesses import Parent
 
-TASK, SIGNAL, ANSWER = "task", "signal", "answer"  # From the supervisor.
-ROWS, RESULT, ERROR = "rows", "result", "error"  # To it.
+ROWS, RESULT, ERROR = "rows", "result", "error"  # A reply is one of these, and its content.
 
 
-def main() -> None:
-    output, *cores = map(int, sys.argv[1:])
-    subprocesses.prepare_to_train(cores)
-    requests, replies = subprocesses.connect_to_parent()
-    os.dup2(output, 1)
-    inbox: queue.Queue[Any] = queue.Queue()
-
-    def listen() -> None:
-        try:
-            while True:
-                kind, content = pickle.load(requests)
-                if kind != SIGNAL:
-                    inbox.put(content)
-                elif not signals.received():  # A scheduler may have signalled every process.
-                    os.kill(os.getpid(), content)
-        finally:  # The supervisor has been killed.
-            os.killpg(0, signal.SIGKILL)
+def main(
+    parent: Parent, task: bytes, flags: dict[str, Any], has_callback: bool, stdout: int
+) -> None:
+    """`task` is a pickled function with its request, and `stdout` is the supervisor's."""
+    os.dup2(stdout, 1)
 
     def reply(kind: str, content: object) -> None:
         sys.stdout.flush()
-        replies.write(pickle.dumps((kind, content)))
-        replies.flush()
+        parent.replies.send((kind, content))
 
     def callback(rows: object) -> bool:
         reply(ROWS, rows)
@@ -47,16 +31,14 @@ def main() -> None:
         return answer
 
     with signals.Stopper():
-        listener = threading.Thread(target=listen, daemon=True)
-        listener.start()
+        inbox = parent.listen()
         try:
-            sys.path[:], flags, pickled, has_callback = inbox.get()
-            reply(RESULT, _run(flags, pickled, callback if has_callback else None))
+            reply(RESULT, _run(flags, task, callback if has_callback else None))
         except (UsageError, RunError) as error:
             reply(ERROR, error)
         except BaseException:
             reply(ERROR, RunError(f"A process failed.\n{traceback.format_exc().rstrip()}"))
-        listener.join()
+        inbox.get()  # Until the supervisor kills all processes together.
 
 
 def _run(flags: dict[str, Any], pickled: bytes, callback: Callable[..., bool] | None) -> object:
@@ -68,7 +50,3 @@ def _run(flags: dict[str, Any], pickled: bytes, callback: Callable[..., bool] | 
     with devices.use(Placement(**flags)):  # First, since unpickling an array would start JAX.
         task, request = pickle.loads(pickled)
         return task(request._replace(values={**request.values, **flags}), callback)
-
-
-if __name__ == "__main__":
-    main()

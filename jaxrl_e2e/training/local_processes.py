@@ -7,17 +7,12 @@ and the callback's rows, returns what process 0 returns, and ends all together.
 import contextlib
 import math
 import os
-import pickle
-import queue
 import signal
 import socket
-import sys
-import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, TypeVar
 
-import cloudpickle
 import numpy as np
 
 from jaxrl_e2e.backend import cluster, hardware, resources
@@ -25,16 +20,16 @@ from jaxrl_e2e.backend.placement import Placement
 from jaxrl_e2e.config.resolve import Request
 from jaxrl_e2e.core import settings
 from jaxrl_e2e.core.settings import Json
+from jaxrl_e2e.system import subprocesses
 from jaxrl_e2e.system.errors import RunError, UsageError
 from jaxrl_e2e.system.signals import Stopper
-from jaxrl_e2e.system.subprocesses import Share, Worker, describe_exit
+from jaxrl_e2e.system.subprocesses import Exited, Share, Worker
 from jaxrl_e2e.training import local_main
 
 _Result = TypeVar("_Result")
 Callback = Callable[[list[Json]], object]
 _ERROR_SECONDS = 5.0  # After one process has failed, for the others to end by themselves.
 _TICK_SECONDS = 0.05
-_DIED = "died"
 
 
 def run(
@@ -47,19 +42,28 @@ def run(
     if (placement.local_processes or 1) == 1 or placement.dry_run:
         return task(request, callback)
     shares = divide(placement, *hardware.find_devices(placement.platform))
-    try:
-        pickled = cloudpickle.dumps((task, request))
-    except Exception as error:
-        raise UsageError(
-            f"The run cannot be sent to other processes ({error}). Open files, locks and "
-            "connections inside the env's factory, or leave out --local_processes."
-        ) from error
-    with Stopper() as stopper, _started(shares) as workers:
-        for number, (worker, share) in enumerate(zip(workers, shares, strict=True)):
-            flags = settings.values_of(placement) | share.flags
-            has_callback = callback is not None and number == 0
-            _send(worker, local_main.TASK, (sys.path, flags, pickled, has_callback))
-        return _supervise(workers, stopper, callback)
+    pickled = subprocesses.serialize((task, request), "The run", "leave out --local_processes")
+    workers: list[Worker] = []
+    with Stopper() as stopper, open(os.dup(1), "wb") as stdout:
+        try:
+            for number, share in enumerate(shares):
+                worker = subprocesses.start(
+                    local_main.main,
+                    environment=share.environment,
+                    cores=share.cores,
+                    files=[stdout.fileno()],
+                    task=pickled,
+                    flags=settings.values_of(placement) | share.flags,
+                    has_callback=callback is not None and number == 0,
+                    stdout=stdout.fileno(),
+                )
+                workers.append(worker)
+            return _supervise(workers, stopper, callback)
+        finally:
+            for worker in reversed(workers):  # JAX aborts noisily if process 0 goes first.
+                worker.kill()
+            for worker in workers:
+                worker.close()
 
 
 def divide(placement: Placement, platform: str, present: int) -> list[Share]:
@@ -101,45 +105,12 @@ def divide(placement: Placement, platform: str, present: int) -> list[Share]:
 
 
 def _free_ports(count: int) -> list[int]:
-    with contextlib.ExitStack() as held:
-        servers = [held.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)]
-        return [server.getsockname()[1] for server in servers]
-
-
-@contextlib.contextmanager
-def _started(shares: list[Share]) -> Iterator[list[Worker]]:
-    """All are killed at once, since JAX aborts noisily in one whose coordinator has gone."""
-    workers: list[Worker] = []
-    output = os.dup(1)
-    try:
-        for cores, environment, _ in shares:
-            arguments = local_main.__name__, str(output), *map(str, cores)
-            workers.append(Worker(*arguments, environment=environment, files=[output]))
-        yield workers
-    finally:
-        os.close(output)
-        for worker in reversed(workers):
-            worker.kill()
-        for worker in workers:
-            worker.close()
-
-
-def _send(worker: Worker, kind: str, content: object) -> None:
-    worker.send(pickle.dumps((kind, content)))
+    with contextlib.ExitStack() as stack:
+        servers = (socket.create_server(("127.0.0.1", 0)) for _ in range(count))
+        return [stack.enter_context(server).getsockname()[1] for server in servers]
 
 
 def _supervise(workers: list[Worker], stopper: Stopper, callback: Callback | None) -> Any:
-    inbox: queue.Queue[tuple[int, str, Any]] = queue.Queue()
-
-    def listen(number: int, worker: Worker) -> None:
-        with worker.replies, contextlib.suppress(EOFError, pickle.UnpicklingError):
-            while True:
-                kind, content = pickle.load(worker.replies)
-                inbox.put((number, kind, content))
-        inbox.put((number, _DIED, None))
-
-    for number, worker in enumerate(workers):
-        threading.Thread(target=listen, args=(number, worker), daemon=True).start()
     results: dict[int, object] = {}
     errors: list[BaseException] = []
     deadline, passed_on = math.inf, None
@@ -147,22 +118,22 @@ def _supervise(workers: list[Worker], stopper: Stopper, callback: Callback | Non
         if stopper.signal != passed_on:
             passed_on = stopper.signal
             for worker in workers:
-                _send(worker, local_main.SIGNAL, signal.Signals[str(passed_on)])
-        try:
-            number, kind, content = inbox.get(timeout=_TICK_SECONDS)
-        except queue.Empty:
+                worker.send(signal.Signals[str(passed_on)])
+        if (number := subprocesses.first_to_reply(dict(enumerate(workers)), _TICK_SECONDS)) is None:
             continue
-        if kind == _DIED:
+        try:
+            kind, content = workers[number].receive()
+        except Exited as exited:
             raise RunError(
-                f"Process {number} {describe_exit(workers[number].process.wait())}. Run the same "
-                "command again to resume from the last checkpoint."
-            )
+                f"Process {number} {exited}. Run the same command again to resume from the last "
+                "checkpoint."
+            ) from None
         if kind == local_main.ROWS and callback:
             try:
-                _send(workers[number], local_main.ANSWER, bool(callback(content)))
+                workers[number].send(bool(callback(content)))
             except (Exception, SystemExit) as error:  # The run saves, and then this is raised.
                 errors.append(error)
-                _send(workers[number], local_main.ANSWER, RunError(str(error) or repr(error)))
+                workers[number].send(RunError(str(error) or repr(error)))
             continue
         results[number] = content
         if kind == local_main.ERROR:

@@ -289,7 +289,7 @@ def test_a_program_steps_a_host_env_and_raises_its_faults():
 
 
 def test_a_signal_without_a_name_is_described_by_its_number():
-    assert subprocesses.describe_exit(-35) == "was killed by signal 35"
+    assert str(subprocesses.Exited(-35)) == "was killed by signal 35"
 
 
 def test_an_env_whose_info_is_none_logs_null():

@@ -61,7 +61,8 @@ def test_signals_and_deaths_leave_no_process_behind(loopback, victim, number, st
     wait_for(lambda: rows("r"), process)
     parent = psutil.Process(process.pid)
     children, everyone = parent.children(), parent.children(recursive=True)
-    assert len(everyone) == 4 and not set.intersection(*(set(x.cpu_affinity()) for x in children))
+    assert len(everyone) == 6  # Each has an env worker, and Python's tracker of shared memory.
+    assert not set.intersection(*(set(x.cpu_affinity()) for x in children))
     (parent if victim is None else children[victim]).send_signal(number)
     found, output = finish(process, 20)
     assert found == status and output.count(words) == 1 and "Traceback" not in output, output
