@@ -4,7 +4,7 @@ import abc
 import copy
 import functools
 from collections.abc import Callable, Mapping
-from typing import Any, Self
+from typing import Any, Self, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -14,12 +14,15 @@ from jax.typing import DTypeLike
 
 from jaxrl_e2e.backend import tuning
 from jaxrl_e2e.core import masks, spaces
-from jaxrl_e2e.core.types import Array, Env, PerSlot, TimeStep, Tree
-from jaxrl_e2e.envs import repeat
-from jaxrl_e2e.envs.params import Variation
+from jaxrl_e2e.core.types import Array, Env, PerSlot, TimeStep
+from jaxrl_e2e.envs.params import Values, Variation
+from jaxrl_e2e.envs.repeat import Stepped, repeated
 from jaxrl_e2e.program.members import select_envs
 from jaxrl_e2e.system.errors import refuse_unknown
 
+State: TypeAlias = Any  # One env's pytree, in the form that its `reset_one` chooses.
+# With a time limit that is paired with the step count, and if parameters vary, then with those.
+FullState: TypeAlias = Any
 _PARAMS_STREAM = 2**31  # Far from the parts of `split(key)`, which a reset may use.
 
 
@@ -35,16 +38,15 @@ class DeviceEnv(Env):
         params: Their values for this env and episode. Read it in `reset_one` and `step_one`.
     """
 
-    # The number of steps joins the state. Off in older runs, and in adapters that count their own.
+    # The number of steps joins the state. Off in adapters that count steps themselves.
     _applies_time_limit = True
     _action_repeat = 1
     _variation: Variation | None = None  # With one, its values join the state.
-    # Its info has each under `ACHIEVEMENT`, and all are logged.
-    _achievements: tuple[str, ...] = ()
-    _faults: tuple[str, ...] = ()  # Those that its info reports, under `faults.INFO_PREFIX`.
+    _achievements: tuple[str, ...] = ()  # Its info has each under `ACHIEVEMENT`. All are logged.
+    _faults: tuple[str, ...] = ()  # The faults that its info reports, under `faults.INFO_PREFIX`.
     _changed_params: Mapping[str, object] = {}  # The fixed ones that differ from their defaults.
     _why_unread: Mapping[str, str] = {}  # For the parameters that are known to have no effect.
-    _params_from_kwargs: Mapping[str, object] = {}  # Those that were given as env arguments.
+    _params_from_kwargs: Mapping[str, object] = {}  # The parameters given as env arguments.
 
     @functools.cached_property
     def params(self) -> Any:
@@ -64,7 +66,7 @@ class DeviceEnv(Env):
         return changed
 
     @abc.abstractmethod
-    def reset_one(self, key: Array) -> tuple[Tree, TimeStep]:
+    def reset_one(self, key: Array) -> tuple[State, TimeStep]:
         """Start an episode of one env.
 
         Args:
@@ -76,7 +78,7 @@ class DeviceEnv(Env):
         """
 
     @abc.abstractmethod
-    def step_one(self, state: Tree, action: Array, key: Array) -> tuple[Tree, TimeStep]:
+    def step_one(self, state: State, action: Array, key: Array) -> tuple[State, TimeStep]:
         """Take one step of one env, with no reset.
 
         Args:
@@ -88,65 +90,61 @@ class DeviceEnv(Env):
             The next state, and its timestep.
         """
 
-    def render_one(self, state: Tree) -> spaces.AnyArray:
+    def render_one(self, state: State) -> spaces.AnyArray:
         """Optional: a picture for videos. It is not traced.
 
         Args:
-            state: That of one env, as NumPy arrays.
+            state: One env's state, as NumPy arrays.
 
         Returns:
             RGB bytes [height, width, 3].
         """
 
-    def frames(self, states: list[Tree]) -> list[np.ndarray] | None:
-        def draw(state: Tree) -> spaces.AnyArray:
-            env, state = self._bound(state)
-            return env.render_one(state[0] if self._counts_steps else state)
-
-        pictures = [draw(state) for state, _ in states]
+    def frames(self, states: list[Stepped]) -> list[np.ndarray] | None:
+        bound = (self._bound(state) for state, _ in states)
+        pictures = [env.render_one(x[0] if self._counts_steps else x) for env, x in bound]
         return None if pictures[0] is None else [np.asarray(picture) for picture in pictures]
 
     @property
     def _counts_steps(self) -> bool:
         return self._applies_time_limit and self.time_limit is not None
 
-    def _reset_counted(self, key: Array) -> tuple[Tree, TimeStep]:
-        state, timestep = self.reset_one(key)
-        return (state, jnp.int32(0)) if self._counts_steps else state, timestep
-
-    def _step_counted(self, state: Tree, action: Array, key: Array) -> tuple[Tree, TimeStep]:
-        if not self._counts_steps:
-            return self.step_one(state, action, key)
-        (state, timestep), steps = self.step_one(state[0], action, key), state[1] + 1
-        is_cut = steps >= min(self.time_limit or 0, 2**31 - 1)
-        return (state, steps), timestep._replace(truncated=jnp.bool_(timestep.truncated) | is_cut)
-
-    def _bound(self, state: Tree) -> tuple[Self, Tree]:
+    def _bound(self, state: FullState) -> tuple[Self, FullState]:
         """The env with the parameters in one env's state, and the rest of that state."""
         if self._variation is None:
             return self, state
         return self._with_params(self._variation.typed(state[1])), state[0]
 
-    def _reset_varied(self, key: Array, given: Tree) -> tuple[Tree, TimeStep]:
-        """`given` has the values of the parameters that belong to the member."""
-        if self._variation is None:
-            return self._reset_counted(key)
-        values = given | self._variation.draw(jax.random.fold_in(key, _PARAMS_STREAM))
-        state, timestep = self._bound((None, values))[0]._reset_counted(key)
-        return (state, values), timestep
+    def _reset_varied(self, key: Array, given: Values | None) -> tuple[FullState, TimeStep]:
+        """`reset_one` with a full state. `given` has the parameters that belong to the member."""
+        env, values = self, None
+        if self._variation is not None:
+            values = (given or {}) | self._variation.draw(jax.random.fold_in(key, _PARAMS_STREAM))
+            env = self._with_params(self._variation.typed(values))
+        state, timestep = env.reset_one(key)
+        state = (state, jnp.int32(0)) if env._counts_steps else state
+        return state if values is None else (state, values), timestep
 
-    def _step_varied(self, state: Tree, action: Array, key: Array) -> tuple[Tree, TimeStep]:
+    def _step_varied(
+        self, state: FullState, action: Array, key: Array
+    ) -> tuple[FullState, TimeStep]:
+        """`step_one` with a full state, truncated at the time limit."""
         env, inner = self._bound(state)
-        inner, timestep = env._step_counted(inner, action, key)
-        return inner if self._variation is None else (inner, state[1]), timestep
+        after, timestep = env.step_one(inner[0] if env._counts_steps else inner, action, key)
+        if env._counts_steps:
+            steps = inner[1] + 1
+            is_cut = steps >= min(env.time_limit or 0, 2**31 - 1)
+            timestep = timestep._replace(truncated=jnp.bool_(timestep.truncated) | is_cut)
+            after = after, steps
+        return after if self._variation is None else (after, state[1]), timestep
 
-    def _first_params(self, envs: int) -> Tree:
-        return self._variation and self._variation.first_values(envs)
+    def _first_params(self, envs: int) -> Values | None:
+        return self._variation.first_values(envs) if self._variation else None
 
-    def reset(self, keys: Array) -> tuple[Tree, TimeStep]:
+    def reset(self, keys: Array) -> tuple[Stepped, TimeStep]:
         return self._start(keys, self._first_params(len(keys)))
 
-    def _start(self, keys: Array, given: Tree) -> tuple[Tree, TimeStep]:
+    def _start(self, keys: Array, given: Values | None) -> tuple[Stepped, TimeStep]:
         # A state's dtypes may change in its first step; a loop needs them fixed.
         state = jax.eval_shape(jax.vmap(self._reset_varied), keys, given)[0]
         example = jax.eval_shape(self._step, state, self._action_shape(len(keys)), keys)
@@ -157,33 +155,31 @@ class DeviceEnv(Env):
         dtype = jnp.int32 if isinstance(space, spaces.Discrete) else jnp.float32
         return jax.ShapeDtypeStruct((envs * self.num_agents, *space.shape), dtype)
 
-    def send(self, state: Tree, action: Array, keys: Array) -> Tree:
+    def send(self, state: Stepped, action: Array, keys: Array) -> Stepped:
         # An env either steps or resets, so one key serves both.
         return self._step_or_restart(state, action, keys, lambda: self._reset(keys, state))
 
-    def _has_ended(self, state: Tree) -> Array:
+    def _has_ended(self, state: Stepped) -> Array:
         done = state[1].done
         return done.reshape(len(done), -1).all(1)
 
     def _step_or_restart(
-        self, state: Tree, action: Array, keys: Array, starts: Callable[[], Tree]
-    ) -> Tree:
-        def step(inner: Tree, keys: Array) -> Tree:
+        self, state: Stepped, action: Array, keys: Array, starts: Callable[[], Stepped]
+    ) -> Stepped:
+        def step(inner: FullState, keys: Array) -> Stepped:
             return _cast(self._step(inner, action, keys), state)
 
-        ended, stepped = self._has_ended(state), step(state[0], keys)
-        if self._action_repeat > 1:
-            stepped = repeat.complete(step, stepped, state[1].done, keys, self._action_repeat)
-        if self.num_agents > 1:  # An agent that respawns starts an episode of its own.
+        ended, stepped = self._has_ended(state), repeated(step, state, keys, self._action_repeat)
+        if self.num_agents > 1:  # An agent that respawns starts a new episode.
             respawned = state[1].done & ~stepped[1].done
             stepped = stepped[0], stepped[1]._replace(first=stepped[1].first | respawned)
 
-        def restart(stepped: Tree) -> Tree:
+        def restart(stepped: Stepped) -> Stepped:
             return select_envs(ended, starts(), stepped)
 
         return tuning.apply_if_needed(ended.any(), restart, stepped)
 
-    def recv(self, state: Tree) -> tuple[Tree, TimeStep]:
+    def recv(self, state: Stepped) -> tuple[Stepped, TimeStep]:
         timestep = state[1]
         if self.num_agents > 1:
             over = jnp.broadcast_to(timestep.done.all(1, keepdims=True), timestep.done.shape)
@@ -191,8 +187,8 @@ class DeviceEnv(Env):
             timestep = jax.tree.map(lambda x: x.reshape(over.size, *x.shape[2:]), timestep)
         return state, timestep
 
-    def _step(self, state: Tree, action: Array, keys: Array) -> Tree:
-        def one(state: Tree, action: Array, key: Array) -> Tree:
+    def _step(self, state: FullState, action: Array, keys: Array) -> Stepped:
+        def one(state: FullState, action: Array, key: Array) -> Stepped:
             state, timestep = self._step_varied(state, action, key)
             info = timestep.info or {}
             refuse_unknown("--log_info key", self.info_keys, info)
@@ -203,12 +199,12 @@ class DeviceEnv(Env):
         action = spaces.as_traced_action(spaces.convert_action(self.action_space), action)
         return jax.vmap(one)(state, action, keys)
 
-    def _reset(self, keys: Array, state: Tree) -> Tree:
+    def _reset(self, keys: Array, state: Stepped) -> Stepped:
         """The next episodes of the envs with this state."""
-        return self._reset_with(keys, state, self._variation and state[0][1])
+        return self._reset_with(keys, state, state[0][1] if self._variation else None)
 
-    def _reset_with(self, keys: Array, example: Tree, given: Tree) -> Tree:
-        def one(key: Array, given: Tree) -> Tree:
+    def _reset_with(self, keys: Array, example: Stepped, given: Values | None) -> Stepped:
+        def one(key: Array, given: Values | None) -> Stepped:
             state, start = self._reset_varied(key, given)
             mask = start.action_mask
             if mask is None and example[1].action_mask is not None:
@@ -221,7 +217,7 @@ class DeviceEnv(Env):
 
         return _cast(jax.vmap(one)(keys, given), example)
 
-    def _complete(self, timestep: TimeStep, info: Tree) -> TimeStep:
+    def _complete(self, timestep: TimeStep, info: Mapping[str, PerSlot]) -> TimeStep:
         """One env's timestep with a value of the right dtype for each agent."""
         shape = (self.num_agents,) if self.num_agents > 1 else ()
         if isinstance(timestep.action_mask, Mapping):  # Checked here, before `vmap` sorts its keys.
@@ -242,7 +238,7 @@ class DeviceEnv(Env):
         )
 
 
-def _cast(tree: Tree, example: Tree) -> Tree:
+def _cast(tree: Stepped, example: Stepped) -> Stepped:
     def cast(x: Array, target: Array) -> Array:
         is_key = jnp.issubdtype(x.dtype, jax.dtypes.prng_key)
         return x if is_key else lax.convert_element_type(x, target.dtype).reshape(target.shape)

@@ -8,8 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxrl_e2e.backend.analysis import dataflow
-from jaxrl_e2e.core import schedules, spaces
-from jaxrl_e2e.core.types import Array, Tree
+from jaxrl_e2e.core import spaces
+from jaxrl_e2e.core.types import Array
 from jaxrl_e2e.envs import params as env_params
 from jaxrl_e2e.envs.device import DeviceEnv
 from jaxrl_e2e.networks.images import input_divisor
@@ -19,7 +19,7 @@ from jaxrl_e2e.system.errors import UsageError
 
 def check_traceable(env: DeviceEnv, variation: env_params.Variation) -> None:
     """Refuse a parameter with which the env cannot be traced, though it can with fixed values."""
-    plain, keys = _without_variation(env)
+    plain, keys = _without_variation(env), _keys()
     for name in variation.defaults:
         try:
             values = variation.typed({name: jnp.zeros((), jnp.float32)})
@@ -33,17 +33,22 @@ def check_traceable(env: DeviceEnv, variation: env_params.Variation) -> None:
             ) from error
 
 
-def _without_variation(env: DeviceEnv) -> tuple[DeviceEnv, Tree]:
-    """The env at its fixed values, and the shape of the keys for one copy of it."""
+def _without_variation(env: DeviceEnv) -> DeviceEnv:
+    """The env at its fixed values."""
     plain = copy.copy(env)
     plain._variation = None
-    return plain, jax.eval_shape(lambda: jax.random.split(jax.random.key(0), 1))
+    return plain
+
+
+def _keys() -> jax.ShapeDtypeStruct:
+    """The shape of the keys for one env."""
+    return jax.eval_shape(lambda: jax.random.split(jax.random.key(0), 1))
 
 
 def check_first_mask(env: DeviceEnv) -> None:
     """Refuse an env that masks every step of an episode but the first."""
-    plain, keys = _without_variation(env)
-    state, start = jax.eval_shape(jax.vmap(plain._reset_counted), keys)
+    plain, keys = _without_variation(env), _keys()
+    state, start = jax.eval_shape(jax.vmap(plain._reset_varied), keys, None)
     if start.action_mask is not None:
         return
     if jax.eval_shape(plain._step, state, plain._action_shape(1), keys)[1].action_mask is not None:
@@ -69,7 +74,7 @@ def check_params(env: DeviceEnv, kwargs: Collection[str], params: object) -> Non
         raise UsageError(f"--env_kwargs and --env_params both set {twice[0]}. Leave one out.")
     defaults = env._default_values()
 
-    def is_default(x: Tree, name: str) -> bool:
+    def is_default(x: spaces.AnyArray, name: str) -> bool:
         return name not in defaults or np.array_equal(x, defaults[name])
 
     values = {n: x for n, x in env._changed_params.items() if n in names} | arguments
@@ -78,7 +83,7 @@ def check_params(env: DeviceEnv, kwargs: Collection[str], params: object) -> Non
         for name, x in values.items()
         if np.asarray(x).dtype.kind in "biuf" and not is_default(x, name)
     }
-    plain = _without_variation(env)[0]
+    plain = _without_variation(env)
     varied: dict[str, Array] = {}
     if env._variation is not None:
         for name in (name for name in env._variation.defaults if name in names):
@@ -103,15 +108,15 @@ def check_params(env: DeviceEnv, kwargs: Collection[str], params: object) -> Non
 
 
 def _unread(env: DeviceEnv, values: dict[str, Array]) -> list[str]:
-    def play(values: dict[str, Array], action: Array, keys: Array) -> Tree:
+    def play(values: dict[str, Array], action: Array, keys: Array) -> object:
         changed = env._with_params(values)
-        state, timestep = jax.vmap(changed._reset_counted)(keys)
+        state, timestep = jax.vmap(changed._reset_varied)(keys, None)
         return state, timestep, changed._step(state, action, keys)
 
     if not values:
         return []
     try:
-        return dataflow.unread(play, values, env._action_shape(1), _without_variation(env)[1])
+        return dataflow.unread(play, values, env._action_shape(1), _keys())
     except Exception:  # One of them decides a shape or a Python branch, and so is read.
         each = values.items() if len(values) > 1 else ()
         return [found for name, x in each for found in _unread(env, {name: x})]
@@ -132,12 +137,8 @@ def _declared(env: DeviceEnv) -> dict[str, object]:
 
 
 def _check_spaces_stay(env: DeviceEnv, variation: env_params.Variation, name: str) -> None:
-    if name in variation.by_episode:
-        ends = np.array(variation.by_episode[name].values)
-    else:
-        ends = np.concatenate(list(schedules.to_arrays({name: variation.by_member[name]}).values()))
     default, usual = variation.defaults[name], _declared(env)
-    for end in np.unique(ends):
+    for end in np.unique(variation.ends(name)):
         value = np.full(default.shape, end).astype(default.dtype)
         declared = _declared(env._with_params({name: value if value.ndim else value.item()}))
         if changed := [what for what in usual if declared[what] != usual[what]]:

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -14,6 +14,7 @@ from jaxrl_e2e.core.settings import Setting
 from jaxrl_e2e.core.types import Array
 from jaxrl_e2e.system.errors import UsageError, refuse_unknown
 
+Values: TypeAlias = dict[str, Array]  # Of the parameters that vary, by name.
 ONE_RUN_EACH = (
     "Give it one value. To compare several, use `jaxrl-e2e search --grid` with "
     """--env_params='choice({{"{0}": A}},{{"{0}": B}})'."""
@@ -25,7 +26,7 @@ class Variation:
     """The parameters that are data, and so part of each env's state.
 
     Attributes:
-        defaults: Of each of them, for its shape and dtype.
+        defaults: Each one's default, for its shape and dtype.
         by_member: The values of those that are swept or have a schedule.
         by_episode: The ranges of the others.
     """
@@ -34,30 +35,29 @@ class Variation:
     by_member: Mapping[str, tuple[schedules.Float, ...]]
     by_episode: Mapping[str, Range]
 
-    def first_values(self, envs: int) -> dict[str, Array]:
+    def first_values(self, envs: int) -> Values:
         arrays = schedules.to_arrays(self.by_member)
         return {name: jnp.full(envs, arrays[name][0]) for name in self.by_member}
 
-    def draw(self, key: Array) -> dict[str, Array]:
-        """For one episode. Each element of an array is drawn on its own."""
+    def draw(self, key: Array) -> Values:
+        """The values for one episode. The elements of an array are drawn independently."""
         drawn = {}
         for number, (name, allowed) in enumerate(self.by_episode.items()):
-            own, shape = jax.random.fold_in(key, number), self.defaults[name].shape
+            subkey, shape = jax.random.fold_in(key, number), self.defaults[name].shape
             values = np.array(allowed.values, np.float32)
             if allowed.kind == "choice":
-                drawn[name] = jax.random.choice(own, values, shape)
+                drawn[name] = jax.random.choice(subkey, values, shape)
                 continue
-            low, high = values + (
-                0.0 if self._is_float(name) else np.array([-0.499, 0.499], np.float32)
-            )
-            position = jax.random.uniform(own, shape, jnp.float32)
+            margin = 0.0 if self._is_float(name) else 0.499  # Whole numbers are rounded later.
+            low, high = values + np.array([-margin, margin], np.float32)
+            position = jax.random.uniform(subkey, shape, jnp.float32)
             is_log = allowed.kind == "loguniform"
             drawn[name] = (
                 low * (high / low) ** position if is_log else low + (high - low) * position
             )
         return drawn
 
-    def typed(self, values: Mapping[str, Array]) -> dict[str, Array]:
+    def typed(self, values: Mapping[str, Array]) -> Values:
         """Floats in the shape and the kind of their parameters."""
 
         def cast(name: str, x: Array) -> Array:
@@ -67,8 +67,15 @@ class Variation:
 
         return {name: cast(name, x) for name, x in values.items()}
 
+    def ends(self, name: str) -> list[float]:
+        """The values that a parameter is swept over, and the ends of its schedules or its range."""
+        if name in self.by_episode:
+            return list(self.by_episode[name].values)
+        arrays = schedules.to_arrays({name: self.by_member[name]})
+        return np.concatenate(list(arrays.values())).tolist()
+
     def as_given(self) -> dict[str, object]:
-        """As `--env_params` takes them."""
+        """The sweeps, schedules and ranges in the form that `--env_params` takes."""
         members = {name: list(x) if len(x) > 1 else x[0] for name, x in self.by_member.items()}
         return members | {name: str(allowed) for name, allowed in self.by_episode.items()}
 
@@ -97,15 +104,15 @@ def split(
             fixed[name] = checked(name, value, default)
         elif isinstance(value, str) and not schedules.is_schedule(value):
             by_episode[name] = ranges.parse(flag, value.strip())
-            for end in by_episode[name].values:
-                checked(name, end, np.ravel(default)[0])
         else:
             values = flag.read(value)
             by_member[name] = values if isinstance(values, tuple) else (values,)
-            for end in np.concatenate(list(schedules.to_arrays({name: by_member[name]}).values())):
-                checked(name, end.item(), np.ravel(default)[0])
     varied = {name: np.asarray(defaults[name]) for name in (*by_member, *by_episode)}
-    return fixed, Variation(varied, by_member, by_episode) if varied else None
+    variation = Variation(varied, by_member, by_episode)
+    for name, default in varied.items():
+        for end in variation.ends(name):
+            checked(name, end, default.flat[0])
+    return fixed, variation if varied else None
 
 
 def checked(name: str, value: Any, default: object) -> Any:

@@ -1,12 +1,23 @@
-"""`--action_repeat` for host envs, by the rule in `envs/repeat.py`. No JAX: workers run this."""
+"""The rule of `--action_repeat`, and its loop for host envs. No JAX: workers run this.
+
+A repeat ends early at a step in which any agent of the env ends or starts an episode. So no final
+observation is lost, and no reward crosses into another episode. A reset is never repeated. Rewards
+and scores are summed, and each key of the info keeps its latest value.
+"""
 
 from collections.abc import Callable
 
 import numpy as np
 
+from jaxrl_e2e.core.spaces import AnyArray
 from jaxrl_e2e.envs.host.buffers import Buffers, Column, Layout
 
 _SUMMED = [Column.REWARD, Column.SCORE]
+
+
+def ends_early(first: AnyArray, done: AnyArray, was_done: AnyArray) -> AnyArray:
+    """[envs] From the flags [envs, agents] of the latest step, and of the one before the repeat."""
+    return (first | (done != was_done)).any(1)
 
 
 class Repeat:
@@ -24,8 +35,8 @@ class Repeat:
         """`step` takes a step in the envs with these rows, and writes to the buffers."""
         rows, was_done, scalars = self._rows, self._was_done, self._scalars
         for _ in range(self._count - 1):
-            has_changed = (scalars[rows, :, Column.FIRST] > 0) | (self._is_done(rows) != was_done)
-            rows, was_done = rows[~has_changed.any(1)], was_done[~has_changed.any(1)]
+            ends = ends_early(scalars[rows, :, Column.FIRST] > 0, self._is_done(rows), was_done)
+            rows, was_done = rows[~ends], was_done[~ends]
             if not len(rows):
                 return
             before = scalars[rows]
