@@ -1,4 +1,4 @@
-"""From the user's own class, factory or instance, in any API, to an `Env`."""
+"""From the user's class, factory or instance, in any API, to an `Env`."""
 
 import dataclasses
 import inspect
@@ -25,7 +25,7 @@ _ADAPTERS: dict[str, Callable[[Any, EnvOptions], Env]] = {  # By the package of 
 
 
 def adapt(env: Any, name: str, options: EnvOptions) -> Env:
-    """`env` is an object or a reference to one. `name` is for messages."""
+    """The `Env` for an object, or for a reference to one. `name` is for messages."""
     target = usercode.load(env) if isinstance(env, str) else env
     if isinstance(target, type) or (callable(target) and not hasattr(target, "reset")):
         return _from_factory(env, target, name, options)
@@ -55,16 +55,21 @@ def _from_factory(
     arguments = usercode.arguments_of(target)
     passed = {key: x for key, x in options.kwargs.items() if usercode.accepts(target, key)}
     rest = {key: x for key, x in options.kwargs.items() if key not in passed}
-    if arguments[:1] in (["config"], ["env_config"]) and arguments[0] not in passed:
-        default = inspect.signature(target).parameters[arguments[0]].default
-        if rest or default is inspect.Parameter.empty:  # RLlib's style: all settings in one dict.
-            passed, rest = {**passed, arguments[0]: rest}, {}
+    takes_config = arguments[:1] in (["config"], ["env_config"]) and arguments[0] not in passed
+    if takes_config and (rest or not _has_default(target, arguments[0])):
+        passed, rest = {**passed, arguments[0]: rest}, {}  # RLlib's style: all settings in a dict.
     if _is_ale_vector(target):
         passed = {CLIPPING: False, **passed}
-    factory = Factory(env, passed, options.first_index if "env_index" in arguments else None)
-    is_sized = "num_envs" in arguments and "num_envs" not in passed
+    factory = Factory(
+        env,
+        passed,
+        first_index=options.first_index if "env_index" in arguments else None,
+        takes_num_envs="num_envs" in arguments and "num_envs" not in passed,
+    )
+    # A `num_envs` with a default keeps it in the sample, which may be an env of another kind.
+    needs_num_envs = factory.takes_num_envs and not _has_default(target, "num_envs")
     try:
-        sample = _sample(name, target, factory, is_sized, options)
+        sample = python.build_sample(name, factory, needs_num_envs, options)
     except TypeError:  # A misspelt argument is the likelier cause of a missing one.
         refuse_unknown("env argument", rest, arguments)
         raise
@@ -73,9 +78,13 @@ def _from_factory(
     try:
         refuse_unknown("env argument", rest, arguments)
         _refuse_clipping(sample, name)
-        return python.make(name, sample, factory, options, is_sized)
+        return python.make(name, sample, factory, options)
     finally:
         getattr(sample, "close", lambda: None)()
+
+
+def _has_default(factory: Callable[..., object], argument: str) -> bool:
+    return inspect.signature(factory).parameters[argument].default is not inspect.Parameter.empty
 
 
 def _is_ale_vector(cls: object) -> bool:
@@ -95,21 +104,10 @@ def _refuse_clipping(env: object, name: str) -> None:
         )
 
 
-def _sample(
-    name: str, target: Callable[..., object], factory: Factory, is_sized: bool, options: EnvOptions
-) -> Any:
-    """A `num_envs` with a default keeps it here, since it may belong to an env of another kind."""
-    is_needed = (
-        is_sized
-        and inspect.signature(target).parameters["num_envs"].default is inspect.Parameter.empty
-    )
-    return python.build_sample(name, factory, is_needed, options)
-
-
 def _on_device(
     made: object, name: str, options: EnvOptions, rest: Mapping[str, object], arguments: list[str]
 ) -> Env:
-    """`rest` are the env arguments that are not among the `arguments` of its constructor."""
+    """Adapt a JAX env. `rest` are the env arguments beyond its constructor's `arguments`."""
     env, params = made if isinstance(made, tuple) and len(made) == 2 else (made, None)
     if gymnax.is_gymnax(env):
         return gymnax.adapt(env, params, options, rest, arguments)

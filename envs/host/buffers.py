@@ -14,7 +14,7 @@ from jaxrl_e2e.core.padding import Padding
 
 
 class Column:
-    """The columns of `Buffers.scalars`. Those from `INFO` on hold the values for `--log_info`."""
+    """The columns of `Buffers.scalars`. From `INFO` on, they hold the values for `--log_info`."""
 
     REWARD, TERMINATED, TRUNCATED, FIRST, SCORE, GAME_OVER, INFO = range(7)
 

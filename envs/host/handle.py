@@ -1,21 +1,22 @@
 """The host's side of a host env: what the program's callbacks do, and how they are halted."""
 
+import concurrent.futures
 import dataclasses
 import functools
+import queue
 import threading
 import time
 import traceback
 from collections.abc import Callable, Mapping
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import numpy as np
 from numpy.typing import ArrayLike
 
 from jaxrl_e2e.core import spaces
-from jaxrl_e2e.core.types import Host, Tree
+from jaxrl_e2e.core.types import Host
 from jaxrl_e2e.envs.host.buffers import Buffers, Column, Layout, Pool
-from jaxrl_e2e.envs.host.caller import Caller
 from jaxrl_e2e.system import redaction, signals
 from jaxrl_e2e.system.errors import RunError, Stopped, UsageError
 
@@ -24,11 +25,75 @@ _STALL_SECONDS = 5.0  # For the watchdog to interrupt a step that has timed out.
 _Result = TypeVar("_Result")
 
 
+class Caller:
+    """Runs the user's envs on the thread that started the compiled program.
+
+    XLA makes its callbacks from any thread of a pool, but an env that holds an OpenGL context, a
+    database connection or a signal handler works on only one. So the program runs on another
+    thread, and the caller, which would only wait, steps the envs.
+    """
+
+    def __init__(self) -> None:
+        # Each call comes with a queue for its result and its exception.
+        self._calls: queue.SimpleQueue[tuple[Callable[[], object], queue.SimpleQueue] | None]
+        self.watchdog: signals.Watchdog | None = None  # While a thread is waiting.
+
+    def call(self, function: Callable[[], _Result], limit: signals.Limit) -> _Result:
+        """From a callback: the result of `Watchdog.call` on the waiting thread.
+
+        Inside the user's `jit` no thread is waiting, so it runs here, with no timeout.
+        """
+        if self.watchdog is None:
+            return function()
+        reply: queue.SimpleQueue[tuple[Any, BaseException | None]] = queue.SimpleQueue()
+        self._calls.put((functools.partial(self.watchdog.call, function, limit), reply))
+        result, error = reply.get()
+        if error is not None:
+            raise error
+        return result
+
+    def wait_for(
+        self, program: Callable[[], _Result], watchdog: signals.Watchdog, halt: Callable[[], None]
+    ) -> _Result:
+        """Run a program to its end, and meanwhile make the calls that its callbacks ask for.
+
+        Args:
+            program: Calls a compiled function.
+            watchdog: Interrupts a call that takes too long.
+            halt: Makes the program end soon. It is called on a `KeyboardInterrupt`.
+        """
+        self._calls, self.watchdog, interrupt = queue.SimpleQueue(), watchdog, None
+        # An env that uses `jnp` must keep off the accelerator, which is waiting for that env.
+        on_cpu = jax.default_device(jax.local_devices(backend="cpu")[0])
+        with concurrent.futures.ThreadPoolExecutor(1) as thread, watchdog, on_cpu:
+            job = thread.submit(lambda: jax.block_until_ready(program()))
+            job.add_done_callback(lambda _: self._calls.put(None))
+            while not job.done():
+                try:
+                    self._serve()
+                except KeyboardInterrupt as error:
+                    interrupt = error
+                    halt()
+        self.watchdog = None
+        if interrupt is not None:
+            raise interrupt
+        return job.result()
+
+    def _serve(self) -> None:
+        for call, reply in iter(self._calls.get, None):
+            try:
+                reply.put((call(), None))
+            except BaseException as error:
+                reply.put((None, error))
+                if isinstance(error, KeyboardInterrupt):
+                    raise
+
+
 class PoolRequest(NamedTuple):
     """The simulators that one device needs, or one of its two groups.
 
     Attributes:
-        numbers: Of its envs, within the run.
+        numbers: The number of each of its envs within the run.
         seeds: For their first resets.
         workers: Threads or processes. With 0, Python envs run in this process.
         timeout: Seconds that a step or a reset may take.
@@ -106,7 +171,7 @@ class SimulatorHost(Host):
         watchdog = signals.Watchdog(should_stop, self._halt)
         return self._caller.wait_for(program, watchdog, self._halt)
 
-    def run_checked(self, program: Callable[..., _Result], *arguments: Tree) -> _Result:
+    def run_checked(self, program: Callable[..., _Result], *arguments: object) -> _Result:
         result = self.run(lambda: program(*arguments))
         if self.fault:
             raise RunError(self.fault)
@@ -115,7 +180,7 @@ class SimulatorHost(Host):
         return result
 
     def take_seconds(self) -> dict[str, float]:
-        """The mean over this process's devices."""
+        """Wall time by part since the last call, as a mean over this process's devices."""
         timers = {timed.timer for timed in list(self._pools.values())}
         seconds = dict.fromkeys(("env", "act", "learn"), 0.0)
         for timer in timers:
@@ -166,7 +231,7 @@ class SimulatorHost(Host):
         for timed in list(self._pools.values()):
             timed.pool.kill()
 
-    # ---- The callbacks. Those of a step are kept short.
+    # ---- The callbacks. A step's are kept short.
 
     def reset(self, num_pools: int, index: ArrayLike, seeds: ArrayLike) -> list[np.ndarray]:
         """Start these envs. Returns their pool's number, for each of them."""
@@ -237,7 +302,7 @@ class SimulatorHost(Host):
         return results
 
     def exchange(self, num_envs: int, first: ArrayLike, *pieces: ArrayLike) -> list[np.ndarray]:
-        """`send`, and then `recv` for the pool whose number comes before the arguments of that."""
+        """`send` to one pool, and `recv` from another, whose number is the first word."""
         words = np.asarray(first)
         if not self._is_halting:  # The two groups of a device share the timer of the first.
             one, other = sorted(int(number) & ~DEPENDENCY_BIT for number in words[:2])
@@ -251,5 +316,5 @@ class SimulatorHost(Host):
             detail = str(error) if is_ours else "".join(traceback.format_exception(error))
             self.fault = redaction.redact(f"The env {self._layout.name} failed. {detail.rstrip()}")
         self._is_halting = True
-        if not self._caller.is_waiting:  # The user's own `jit` has no mesh, and reads no `fault`.
+        if self._caller.watchdog is None:  # The user's `jit` has no mesh, and reads no `fault`.
             raise RunError(self.fault) from error

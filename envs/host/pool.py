@@ -16,9 +16,10 @@ import numpy as np
 from jaxrl_e2e.envs.host import worker
 from jaxrl_e2e.envs.host.buffers import Buffers, Layout
 from jaxrl_e2e.envs.host.handle import PoolRequest
-from jaxrl_e2e.envs.host.simulators import Factory, Limit
+from jaxrl_e2e.envs.host.simulators import Factory, limit_of
 from jaxrl_e2e.system import formatting, subprocesses
 from jaxrl_e2e.system.errors import RunError
+from jaxrl_e2e.system.signals import Limit
 
 _IMPORT_SECONDS = 60.0  # Beyond the timeout, for a worker's imports.
 _Result = TypeVar("_Result")
@@ -30,7 +31,7 @@ class LocalPool:
     def __init__(self, factory: Factory, layout: Layout, request: PoolRequest):
         self.buffers, self._caller = Buffers(layout, len(request.seeds)), request.caller
         self._limits = {
-            what: Limit.of(what, request.timeout) for what in ("constructor", "reset", "step")
+            what: limit_of(what, request.timeout) for what in ("constructor", "reset", "step")
         }
         assignment = worker.Assignment(range(len(request.seeds)), request.numbers, request.seeds)
         self._envs = worker.EnvBatch(layout, self.buffers, assignment)
@@ -41,7 +42,7 @@ class LocalPool:
             raise
 
     def _call(self, what: str, function: Callable[[], _Result]) -> _Result:
-        return self._caller.call(function, *self._limits[what])
+        return self._caller.call(function, self._limits[what])
 
     def reset(self, seeds: list[int]) -> None:
         self._envs.reset(seeds, self._call)
@@ -74,7 +75,7 @@ class ProcessPool:
         memory = _allocate(Buffers(layout, num_envs).nbytes)
         self.buffers = Buffers(layout, num_envs, memory)
         self._named_memory: SharedMemory | None = memory  # Until every worker has mapped it.
-        self._step_limit = Limit.of("step", request.timeout)
+        self._step_limit = limit_of("step", request.timeout)
         self._deadline: float | None = None
         self._is_late, self._closed = False, threading.Event()
         starts = np.arange(0, num_envs, layout.vector_size or 1)  # Of each simulator.

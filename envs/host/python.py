@@ -6,12 +6,11 @@ import traceback
 from collections.abc import Callable
 from typing import TypeVar
 
-from jaxrl_e2e.core import spaces
 from jaxrl_e2e.envs.host import multiagent, rehearsal, remote, simulators, turns, vector, wire
 from jaxrl_e2e.envs.host.bridge import HostBridge
 from jaxrl_e2e.envs.host.buffers import Layout
 from jaxrl_e2e.envs.host.pool import LocalPool, ProcessPool
-from jaxrl_e2e.envs.host.simulators import Factory, Limit, PythonEnv
+from jaxrl_e2e.envs.host.simulators import Factory, PythonEnv
 from jaxrl_e2e.envs.options import EnvOptions
 from jaxrl_e2e.system import signals, subprocesses, usercode
 from jaxrl_e2e.system.errors import RunError, UsageError
@@ -25,24 +24,21 @@ def call_with_timeout(
     name: str, what: str, function: Callable[[], _Result], timeout: float
 ) -> _Result:
     """Call an env's "constructor", "reset" or "step" in this process. A stop interrupts it too."""
-    seconds, message = Limit.of(what, timeout)
+    seconds, message = simulators.limit_of(what, timeout)
     with signals.Watchdog() as watchdog:
-        return watchdog.call(function, seconds, f"The env {name} failed. {message}")
+        return watchdog.call(function, signals.Limit(seconds, f"The env {name} failed. {message}"))
 
 
-def build_sample(name: str, factory: Factory, is_sized: bool, options: EnvOptions) -> PythonEnv:
+def build_sample(
+    name: str, factory: Factory, needs_num_envs: bool, options: EnvOptions
+) -> PythonEnv:
     """One env, from which to learn its kind and its spaces."""
-    build = functools.partial(factory, 0, **({"num_envs": 1} if is_sized else {}))
+    build = functools.partial(factory, 0, **({"num_envs": 1} if needs_num_envs else {}))
     return call_with_timeout(name, "constructor", build, options.timeout)
 
 
-def make(
-    name: str, sample: PythonEnv, factory: Factory, options: EnvOptions, is_sized: bool = False
-) -> HostBridge:
-    """A bridge to the envs that `factory` builds, of which `sample` is one.
-
-    `is_sized` says that the factory takes `num_envs`.
-    """
+def make(name: str, sample: PythonEnv, factory: Factory, options: EnvOptions) -> HostBridge:
+    """A bridge to the envs that `factory` builds, of which `sample` is one."""
     is_turn_based = hasattr(sample, "agent_iter")
     if is_turn_based and getattr(sample, "metadata", {}).get("is_parallelizable"):
         raise UsageError(f"The agents of {name} can act at the same time. Use its parallel_env.")
@@ -55,7 +51,7 @@ def make(
         if is_turn_based:
             sample = turns.TurnBased(sample)
             factory = dataclasses.replace(factory, wrapper=turns.TurnBased)
-        layout = _checked_layout(name, sample, options, is_sized)
+        layout = _checked_layout(name, sample, factory, options)
     except UsageError as error:
         raise UsageError(f"The env {name} cannot be used. {error}") from error
     except RunError:
@@ -65,7 +61,7 @@ def make(
     if options.workers:
         subprocesses.serialize(factory, "The env's factory", "use --env_workers=0")
     pool = ProcessPool if options.workers else LocalPool
-    bridge = HostBridge(layout, lambda request: pool(factory, layout, request), options)
+    bridge = HostBridge(layout, functools.partial(pool, factory, layout), options)
     bridge.has_hidden_information = is_turn_based and sample.has_hidden_information
     owners = getattr(sample, "spec", None), sample
     limits = (getattr(owner, field, None) for owner in owners for field in _TIME_LIMITS)
@@ -84,35 +80,23 @@ def _refuse_running_normalizer(env: PythonEnv) -> None:
         )
 
 
-def _checked_layout(name: str, env: PythonEnv, options: EnvOptions, is_sized: bool) -> Layout:
+def _checked_layout(name: str, env: PythonEnv, factory: Factory, options: EnvOptions) -> Layout:
     """This resets the env, which is the only way to learn of its masks and agents, and steps it."""
     first = call_with_timeout(name, "reset", lambda: simulators.reset(env, 0), options.timeout)
     if vector.is_vector(env):
-        layout = vector.layout_of(name, env, first, options, is_sized)
+        layout = vector.layout_of(name, env, first, options, factory.takes_num_envs)
     elif agents := multiagent.agents_of(env, first[0]):
         layout = multiagent.layout_of(name, env, agents, *first, options)
     else:
-        layout = _single_layout(name, env, first, options)
+        layout = simulators.layout_of(name, env, first, options)
+    if isinstance(env, turns.TurnBased) and env.is_zero_sum:
+        keys = *layout.info_keys, turns.PLAYER
+        layout = dataclasses.replace(layout, info_keys=keys, has_turns=True)
     if layout.vector_size is None:
         layout = dataclasses.replace(layout, can_save=_can_save(name, env))
     timed = functools.partial(call_with_timeout, name, "step", timeout=options.timeout)
     rehearsal.rehearse(env, layout, first, timed)
     return layout
-
-
-def _single_layout(
-    name: str, env: PythonEnv, first: tuple[spaces.Nest, simulators.Info], options: EnvOptions
-) -> Layout:
-    has_turns = isinstance(env, turns.TurnBased) and env.is_zero_sum
-    return Layout(
-        name,
-        spaces.convert_observation(env.observation_space, options.drop_obs),
-        spaces.convert_action(env.action_space),
-        options.info_keys + ((turns.PLAYER,) if has_turns else ()),
-        action_repeat=options.action_repeat,
-        has_turns=has_turns,
-        **simulators.mask_source(env, first, options.mask_actions),
-    )
 
 
 def _can_save(name: str, env: PythonEnv) -> bool:

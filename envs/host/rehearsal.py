@@ -7,7 +7,7 @@ import numpy as np
 from jaxrl_e2e.core import masks, padding, spaces
 from jaxrl_e2e.envs.host import worker
 from jaxrl_e2e.envs.host.buffers import Buffers, Column, Layout
-from jaxrl_e2e.envs.host.simulators import Info, PythonEnv
+from jaxrl_e2e.envs.host.simulators import PythonEnv, Reset
 from jaxrl_e2e.system.errors import UsageError
 
 # For a vector env that does not say when it resets: the most steps, and the ends that are enough.
@@ -15,19 +15,9 @@ _MOST_STEPS, _ENOUGH_ENDS = 2048, 16
 
 
 def rehearse(
-    env: PythonEnv,
-    layout: Layout,
-    first: tuple[spaces.Nest, Info],
-    timed: Callable[[Callable[[], None]], None],
+    env: PythonEnv, layout: Layout, first: Reset, timed: Callable[[Callable[[], None]], None]
 ) -> None:
-    """Check the result of the env's reset, and a step.
-
-    Args:
-        env: Just reset.
-        layout: Of its buffers.
-        first: What the reset returned.
-        timed: Makes a step under the timeout.
-    """
+    """Check `first`, the result of the env's reset, and then a step, which `timed` makes."""
     envs = 1 if layout.vector_size is None else int(env.num_envs)
     buffers = Buffers(layout, envs)
     simulator = worker.simulator_of(env, layout, buffers, range(envs))

@@ -4,18 +4,21 @@ import dataclasses
 import functools
 import os
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 
 from jaxrl_e2e.core import masks, spaces
 from jaxrl_e2e.envs.host import wire
 from jaxrl_e2e.envs.host.buffers import Buffers, Layout
+from jaxrl_e2e.envs.options import EnvOptions
 from jaxrl_e2e.system import usercode
 from jaxrl_e2e.system.errors import UsageError
+from jaxrl_e2e.system.signals import Limit
 
 PythonEnv: TypeAlias = Any  # Gymnasium's API, or a multi-agent one. It need not subclass anything.
 Info: TypeAlias = Mapping[str, Any]
+Reset: TypeAlias = tuple[spaces.Nest, Info]  # What a reset returns.
 # "I/N": worker I of a search's N gives its envs every Nth index, so that no two ports collide.
 INDEX_SHARE = "JAXRL_E2E_INDEX_SHARE"
 FINAL_KEYS = ("final_observation", "final_obs", "terminal_observation")
@@ -33,6 +36,7 @@ class Factory:
     target: str | Callable[..., PythonEnv]  # A reference is imported anew in each worker.
     kwargs: Mapping[str, object]
     first_index: int | None = None  # None if the env takes no `env_index`.
+    takes_num_envs: bool = False
     wrapper: Callable[[PythonEnv], PythonEnv] | None = None
 
     def __call__(self, index: int, **more: object) -> PythonEnv:
@@ -44,21 +48,14 @@ class Factory:
         return self.wrapper(env) if self.wrapper else env
 
 
-class Limit(NamedTuple):
-    """How long a call of the user's env may take, and the message for when it has not returned."""
-
-    seconds: float
-    message: str
-
-    @classmethod
-    def of(cls, what: str, timeout: float) -> "Limit":
-        """`what` is "constructor", "reset" or "step"."""
-        seconds = max(timeout, _BUILD_SECONDS) if what == "constructor" else timeout
-        return cls(seconds, f"Its {what} took longer than --env_timeout={timeout:g} seconds.")
+def limit_of(what: str, timeout: float) -> Limit:
+    """The limit on an env's "constructor", "reset" or "step"."""
+    seconds = max(timeout, _BUILD_SECONDS) if what == "constructor" else timeout
+    return Limit(seconds, f"Its {what} took longer than --env_timeout={timeout:g} seconds.")
 
 
-def reset(env: PythonEnv, seed: int | None) -> tuple[spaces.Nest, Info]:
-    """The old gym API has `seed` as a method, and gives no info."""
+def reset(env: PythonEnv, seed: int | None) -> Reset:
+    """Reset an env of either API. The old gym's has `seed` as a method, and gives no info."""
     try:
         result = env.reset(seed=seed)
     except TypeError as error:
@@ -72,7 +69,7 @@ def reset(env: PythonEnv, seed: int | None) -> tuple[spaces.Nest, Info]:
 
 
 def step(env: PythonEnv, action: object) -> tuple[Any, ...]:
-    """The observation, reward, terminated, truncated and info."""
+    """Step an env of either API: the observation, reward, terminated, truncated and info."""
     result = env.step(action)
     if len(result) == 5:
         return result
@@ -89,12 +86,22 @@ def _is_cut(info: object) -> bool:
     return isinstance(info, Mapping) and bool(info.get("TimeLimit.truncated"))
 
 
-def mask_source(env: PythonEnv, first: tuple[spaces.Nest, Info], is_used: bool) -> dict[str, Any]:
-    """The fields of a `Layout` that say where masks come from, given the result of a reset."""
+def layout_of(
+    name: str, env: PythonEnv, first: Reset, options: EnvOptions, prefix: str = ""
+) -> Layout:
+    """The layout of an env with one agent. A vector env's spaces have the `prefix` "single_"."""
     is_given = masks.find(*first) is not None
-    has_method = is_used and not is_given and wire.mask_method(env) is not None
-    masked = is_used and (is_given or has_method)
-    return dict(masked=masked, ignores_mask=not is_used, has_mask_method=has_method)
+    has_method = options.mask_actions and not is_given and wire.mask_method(env) is not None
+    return Layout(
+        name,
+        spaces.convert_observation(getattr(env, f"{prefix}observation_space"), options.drop_obs),
+        spaces.convert_action(getattr(env, f"{prefix}action_space")),
+        options.info_keys,
+        masked=options.mask_actions and (is_given or has_method),
+        ignores_mask=not options.mask_actions,
+        has_mask_method=has_method,
+        action_repeat=options.action_repeat,
+    )
 
 
 class Simulator:
@@ -186,7 +193,7 @@ class Simulator:
         reward = reward if type(reward) is float else _number("reward", reward)
         info = info or {}
         extra = [_number(f"info[{key!r}]", info.get(key, np.nan)) for key in self.layout.info_keys]
-        row = reward, terminated, truncated, first, reward, self.is_over, *extra  # As in `Column`.
+        row = reward, terminated, truncated, first, reward, self.is_over, *extra  # By `Column`.
         self.buffers.scalars[slot] = row
 
 

@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 
 from jaxrl_e2e.core import masks, spaces
-from jaxrl_e2e.envs.host.simulators import Info, PythonEnv
+from jaxrl_e2e.envs.host.simulators import Info, PythonEnv, Reset
 from jaxrl_e2e.system.errors import UsageError
 
 PLAYER = "jaxrl_e2e.player"  # The key of `TimeStep.player` in the info.
-# Nothing in the API says what kind of game an env is, so PettingZoo's own are known by name.
+# Nothing in the API says what kind of game an env is, so PettingZoo's games are known by name.
 _PERFECT_INFORMATION = r"(chess|connect_four|go|tictactoe)_v\d+"
 _COOPERATIVE = ("hanabi",)
 _SCORED_BY_MARGIN = ("gin_rummy",)
@@ -33,7 +33,7 @@ class TurnBased:
 
     Attributes:
         is_zero_sum: If not, all players share one reward, and the game is like one of one player.
-        has_hidden_information: As in `Env`.
+        has_hidden_information: Whether a player knows what another does not.
     """
 
     def __init__(self, env: PythonEnv):
@@ -67,7 +67,7 @@ class TurnBased:
             raise AttributeError(name)  # It is not an env of several slots.
         return getattr(self.env, name)
 
-    def reset(self, seed: int | None = None) -> tuple[spaces.Nest, Info]:
+    def reset(self, seed: int | None = None) -> Reset:
         if not self._is_tried:
             self._is_tried = True
             if all(map(self._is_cut_at_once, [seed] + [None] * (_TRIAL_GAMES - 1))):
@@ -77,7 +77,7 @@ class TurnBased:
                 )
         return self._start(seed)
 
-    def _start(self, seed: int | None) -> tuple[spaces.Nest, Info]:
+    def _start(self, seed: int | None) -> Reset:
         self.env.reset(seed=seed)
         for game in self._open_spiel_games:
             # Shimmy counts chance events against OpenSpiel's bound on the players' moves, and so
@@ -104,11 +104,11 @@ class TurnBased:
         return observation, self._reward_of(mover), *ends, info
 
     def _others(self, agent: Hashable) -> list[Hashable]:
-        """In the order in which they follow."""
+        """The other players, in the order in which they follow this one."""
         position = self._agents.index(agent)
         return self._agents[position + 1 :] + self._agents[:position]
 
-    def _show(self) -> tuple[spaces.Nest, Info]:
+    def _show(self) -> Reset:
         agent = self.env.agent_selection
         observation = self.env.observe(agent)
         if self.has_hidden_information:
@@ -117,12 +117,12 @@ class TurnBased:
         return observation, {**self.env.infos.get(agent, {}), PLAYER: agent != self._first}
 
     def _reward_of(self, mover: Hashable) -> float:
-        own, other = (float(self.env.rewards[x]) for x in (mover, self._others(mover)[0]))
+        gain, other = (float(self.env.rewards[x]) for x in (mover, self._others(mover)[0]))
         if not self.is_zero_sum:
-            return own
-        if abs(own + other) > 1e-6 * abs(own) and not self._name.startswith(_SCORED_BY_MARGIN):
+            return gain
+        if abs(gain + other) > 1e-6 * abs(gain) and not self._name.startswith(_SCORED_BY_MARGIN):
             raise UsageError(
-                f"A move paid {own:g} to {mover!r} and {other:g} to the opponent. Self-play takes "
+                f"A move paid {gain:g} to {mover!r} and {other:g} to the opponent. Self-play takes "
                 "one player's value to be minus the other's, so their rewards must sum to zero."
             )
-        return (own - other) / 2
+        return (gain - other) / 2

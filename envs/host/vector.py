@@ -1,5 +1,6 @@
 """Simulators that batch themselves, in Gymnasium's vector API. No JAX: this runs in workers."""
 
+import dataclasses
 from typing import Any
 
 import numpy as np
@@ -25,9 +26,9 @@ def is_vector(env: PythonEnv) -> bool:
 
 
 def layout_of(
-    name: str, env: PythonEnv, first: tuple[spaces.Nest, Info], options: EnvOptions, is_sized: bool
+    name: str, env: PythonEnv, first: simulators.Reset, options: EnvOptions, takes_num_envs: bool
 ) -> Layout:
-    """A vector env's layout, given its reset. `is_sized`: its factory takes `num_envs`."""
+    """A vector env's layout, from what its reset has returned."""
     mode = getattr(env, "metadata", {}).get("autoreset_mode")
     if getattr(mode, "value", mode) not in ("NextStep", None):
         raise UsageError(f"Its autoreset mode is {getattr(mode, 'value', mode)}. {NEXT_STEP}")
@@ -37,15 +38,12 @@ def layout_of(
             "vector env cannot. Leave them out, or give a single env."
         )
     has_waits = WAITING in first[1]
-    return Layout(
-        name,
-        spaces.convert_observation(env.single_observation_space, options.drop_obs),
-        spaces.convert_action(env.single_action_space),
-        options.info_keys + ((WAITING,) if has_waits else ()),
+    return dataclasses.replace(
+        simulators.layout_of(name, env, first, options, prefix="single_"),
+        info_keys=options.info_keys + ((WAITING,) if has_waits else ()),
         has_waits=has_waits,
-        vector_size=0 if is_sized else int(env.num_envs),
+        vector_size=0 if takes_num_envs else int(env.num_envs),
         declares_autoreset=has_waits or mode is not None,
-        **simulators.mask_source(env, first, options.mask_actions),
     )
 
 

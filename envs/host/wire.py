@@ -208,11 +208,11 @@ def _exit_with_parent(parent: int) -> None:
 
 
 def _serve() -> None:
-    atexit.register(_end_simulators)  # It runs last, so the envs' own handlers have their turn.
+    atexit.register(_end_simulators)  # It runs last, so the envs' handlers have their turn.
     requests, replies = Connection(os.dup(0)), Connection(os.dup(1))
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     os.dup2(2, 1)
-    del sys.path[0]  # This folder, whose modules would hide the env's own.
+    del sys.path[0]  # This folder, whose modules would hide the env's.
     for number in (signal.SIGINT, signal.SIGTERM):  # The trainer saves first, and then ends this.
         signal.signal(number, lambda *_: None)
     threading.Thread(target=_exit_with_parent, args=(os.getppid(),), daemon=True).start()

@@ -24,7 +24,7 @@ from jaxrl_e2e.envs.host import wire
 from jaxrl_e2e.envs.host.buffers import Buffers, Layout
 from jaxrl_e2e.envs.host.multiagent import MultiAgent
 from jaxrl_e2e.envs.host.repeat import Repeat
-from jaxrl_e2e.envs.host.simulators import Factory, Limit, PythonEnv, Simulator
+from jaxrl_e2e.envs.host.simulators import Factory, PythonEnv, Simulator, limit_of
 from jaxrl_e2e.envs.host.vector import VectorEnv
 from jaxrl_e2e.system import signals, usercode
 from jaxrl_e2e.system.errors import RunError, UsageError
@@ -159,7 +159,7 @@ def main(
             parent.replies.send(message)
 
     def announced(what: str, call: Callable[[], PythonEnv]) -> PythonEnv:
-        report(Limit.of(what, timeout))
+        report(limit_of(what, timeout))
         return call()
 
     with contextlib.ExitStack() as closing:

@@ -4,18 +4,17 @@ import contextlib
 import io
 import warnings
 from collections.abc import Iterator
-from typing import Any
 
 import numpy as np
 
 from jaxrl_e2e.core.settings import Setting
-from jaxrl_e2e.core.types import Array, Tree
+from jaxrl_e2e.core.types import Array
 from jaxrl_e2e.envs.options import EnvOptions
 from jaxrl_e2e.envs.suites import robots
 from jaxrl_e2e.system import usercode
 from jaxrl_e2e.system.errors import refuse_unknown, require
 
-_EPISODE_LENGTH = 1000  # As in `brax.envs.create`.
+_EPISODE_LENGTH = 1000  # The default of `brax.envs.create`.
 _BRAX_FIELDS = {
     "mass_scale": ("link.inertia.mass", "link.inertia.i"),
     "damping_scale": ("dof.damping",),
@@ -27,7 +26,7 @@ _APPROXIMATE = ("spring", "positional")  # The backends that hold free bodies to
 
 @contextlib.contextmanager
 def _quietly() -> Iterator[None]:
-    """Brax warns of its own future whenever it loads a model, and reports on other simulators."""
+    """Brax warns of its future whenever it loads a model, and reports on other simulators."""
     with warnings.catch_warnings(), contextlib.redirect_stdout(io.StringIO()):
         warnings.filterwarnings("ignore", module="brax|jaxopt")
         yield
@@ -49,7 +48,7 @@ def make(name: str, options: EnvOptions) -> "BraxEnv":
 
 
 class BraxEnv(robots.RobotEnv):
-    """Brax's own simulators read other fields of the model than MJX does."""
+    """Brax's simulators read other fields of the model than MJX does."""
 
     model_attribute = "sys"
     scaled_fields = {
@@ -58,7 +57,7 @@ class BraxEnv(robots.RobotEnv):
     }
 
     def __init__(self, env: robots.RawEnv, options: EnvOptions, time_limit: int = _EPISODE_LENGTH):
-        limit = getattr(env, "episode_length", time_limit)  # That of a wrapper.
+        limit = getattr(env, "episode_length", time_limit)  # A wrapper's limit.
         super().__init__(robots.without_training_wrappers(env), limit)
         self._action_repeat = getattr(env, "action_repeat", 1)
         backend = getattr(env.unwrapped, "backend", None)
@@ -83,5 +82,5 @@ class BraxEnv(robots.RobotEnv):
             )
         return super()._scaled(model, name, factor)
 
-    def _model_and_poses(self, states: list[Tree]) -> tuple[Any, list[dict[str, np.ndarray]]]:
+    def _model_and_poses(self, states: list[robots.RawState]) -> robots.Scene:
         return self._model.mj_model, [{"qpos": x.pipeline_state.q} for x in states]

@@ -13,8 +13,8 @@ import numpy as np
 
 from jaxrl_e2e.core import spaces
 from jaxrl_e2e.core.settings import Setting
-from jaxrl_e2e.core.types import Array, TimeStep, Tree
-from jaxrl_e2e.envs.device import DeviceEnv
+from jaxrl_e2e.core.types import Array, TimeStep
+from jaxrl_e2e.envs.device import DeviceEnv, State
 from jaxrl_e2e.envs.options import EnvOptions
 from jaxrl_e2e.program.metrics import ACHIEVEMENT
 from jaxrl_e2e.system.errors import refuse_unknown, require
@@ -59,31 +59,31 @@ class CraftaxEnv(DeviceEnv):
         self.observation_space = spaces.Box(0, 1, seen.shape)
 
     @property
-    def _raw_params(self) -> Tree:
+    def _raw_params(self) -> object:
         return self.env.default_params.replace(**self.params, **{_LIMIT: _NEVER})
 
-    def reset_one(self, key: Array) -> tuple[Tree, TimeStep]:
+    def reset_one(self, key: Array) -> tuple[State, TimeStep]:
         observation, state = self.env.reset_env(key, self._raw_params)
         return state, TimeStep(observation)
 
-    def step_one(self, state: Tree, action: Array, key: Array) -> tuple[Tree, TimeStep]:
+    def step_one(self, state: State, action: Array, key: Array) -> tuple[State, TimeStep]:
         observation, state, reward, done, info = self.env.step_env(
             key, state, action, self._raw_params
         )
-        # From the state, since Craftax's own info has none when the time is up.
+        # From the state, since Craftax's info has none when the time is up.
         percent = 100 * jnp.float32(state.achievements)
         info |= {
             ACHIEVEMENT + x.name.lower(): percent[x.value] for x in self._constants.Achievement
         }
         return state, TimeStep(observation, reward, terminated=done, info=info)
 
-    def render_one(self, state: Tree) -> np.ndarray:
+    def render_one(self, state: State) -> np.ndarray:
         draw = _renderer(self._package, self._constants.BLOCK_PIXEL_SIZE_IMG)
         return np.asarray(draw(state)).astype(np.uint8)
 
 
 @functools.cache
-def _renderer(package: str, block_size: int) -> Callable[[Tree], Array]:
+def _renderer(package: str, block_size: int) -> Callable[[State], Array]:
     with contextlib.redirect_stdout(sys.stderr):
         module = importlib.import_module(f"{package}.renderer")
         return jax.jit(module.make_craftax_pixel_renderer(block_size))

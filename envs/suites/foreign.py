@@ -16,7 +16,7 @@ GYM, UNITY, EDITOR = "gym/", "unity/", "unity/editor"
 
 
 def full_name(name: str) -> str | None:
-    """That of a `gym/` or `unity/` name. None for any other."""
+    """The name that a run stores for a `gym/` or `unity/` name. None for any other."""
     if name.startswith(UNITY) and name != EDITOR and not usercode.is_reference(name):
         return UNITY + os.path.abspath(os.path.expanduser(name.removeprefix(UNITY)))
     return name if name == EDITOR or (name.startswith(GYM) and ".py:" not in name) else None
@@ -30,35 +30,34 @@ def name_under_other_python(env: object) -> object:
 
 
 def make(name: str, options: EnvOptions) -> Env:
-    """`name` is a full one."""
+    """Open the env with this full name under `options.python`."""
     if name.startswith(usercode.IN_MEMORY):
         raise UsageError(
             "Another interpreter cannot be given an object. Name the env as file.py:attr."
         )
-    reference, kwargs, first = (
-        str(name_under_other_python(name)),
-        dict(options.kwargs),
-        options.first_index,
-    )
+    reference, file = str(name_under_other_python(name)), name.rpartition(":")[0]
+    kwargs, first = dict(options.kwargs), options.first_index
     if name.startswith(UNITY):
         reference, first = f"{unity_scene.__file__}:Scene", first + 1000 * options.seed
         refuse_unknown("env argument", kwargs, usercode.arguments_of(unity_scene.Scene)[1:-1])
         kwargs["path"] = _player(name, options)
-    elif name.rpartition(":")[0].endswith(".py") and not os.path.isfile(name.rpartition(":")[0]):
-        raise UsageError(
-            f"There is no file {name.rpartition(':')[0]}. Check the path before the colon."
-        )
+    elif file.endswith(".py") and not os.path.isfile(file):
+        raise UsageError(f"There is no file {file}. Check the path before the colon.")
     builder = remote.Builder(options.python or sys.executable, reference)
     server = builder.server()
     arguments = python.call_with_timeout(
         name, "constructor", lambda: server.ask("arguments"), options.timeout
     )
-    factory = Factory(builder, kwargs, first if "env_index" in arguments else None)
+    factory = Factory(
+        builder,
+        kwargs,
+        first_index=first if "env_index" in arguments else None,
+        takes_num_envs="num_envs" in arguments and "num_envs" not in kwargs,
+    )
     options = dataclasses.replace(options, workers=0) if name == EDITOR else options
-    is_sized = "num_envs" in arguments and "num_envs" not in kwargs
-    sample = python.build_sample(name, factory, is_sized, options)
+    sample = python.build_sample(name, factory, factory.takes_num_envs, options)
     try:
-        return python.make(name, sample, factory, options, is_sized)
+        return python.make(name, sample, factory, options)
     finally:
         sample.close()
 

@@ -17,7 +17,7 @@ def names() -> list[str]:
 
 
 def make(name: str, options: EnvOptions) -> Env:
-    """`name` may start with a module that registers it, as in `ale_py:ALE/Pong-v5`."""
+    """Open an env. Its name may start with a module that registers it: `ale_py:ALE/Pong-v5`."""
     import gymnasium
 
     if ":" in name:  # Gymnasium would import it unchecked.
@@ -25,16 +25,16 @@ def make(name: str, options: EnvOptions) -> Env:
     spec = gymnasium.registry.get(name, name)  # So that workers know what a script registered.
     factory: object = functools.partial(gymnasium.make, spec, disable_env_checker=True)
     if "vectorization_mode" in options.kwargs:
-        own_class = None, "vector_entry_point", gymnasium.VectorizeMode.VECTOR_ENTRY_POINT
-        is_own = options.kwargs["vectorization_mode"] in own_class
-        clips = is_own and _vector_env_clips(name)
+        native_modes = None, "vector_entry_point", gymnasium.VectorizeMode.VECTOR_ENTRY_POINT
+        is_native = options.kwargs["vectorization_mode"] in native_modes
+        clips = is_native and _vector_env_clips(name)
         defaults: dict[str, Any] = {adapters.CLIPPING: False} if clips else {}
         factory = functools.partial(gymnasium.make_vec, spec, **defaults)
     return adapters.adapt(factory, f"gymnasium/{name}", options)
 
 
 def _vector_env_clips(name: str) -> bool:
-    """Whether the env's own vector class would make its score a count of rewards, unasked."""
+    """Whether the env's native vector class would make its score a count of rewards, unasked."""
     from gymnasium.envs import registration
 
     namespace, bare, version = registration.parse_env_id(name.rpartition(":")[2])
@@ -49,7 +49,7 @@ def _vector_env_clips(name: str) -> bool:
 
 
 def is_registered_by_user(name: str) -> bool:
-    """Whether Gymnasium has an env of this name that is not one of its own."""
+    """Whether Gymnasium has an env of this name that it does not ship."""
     spec = sys.modules["gymnasium"].registry.get(name) if "gymnasium" in sys.modules else None
     if spec is None:
         return False
@@ -59,7 +59,7 @@ def is_registered_by_user(name: str) -> bool:
 
 
 def entry_point(name: str) -> object:
-    """What builds an env that is not Gymnasium's own: a class, a function or a reference."""
+    """What builds an env that Gymnasium does not ship: a class, a function or a reference."""
     import gymnasium
 
     bare = name.rpartition(":")[2]

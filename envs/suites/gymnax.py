@@ -15,9 +15,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxrl_e2e.core import masks, spaces
-from jaxrl_e2e.core.types import Array, TimeStep, Tree
+from jaxrl_e2e.core.types import Array, TimeStep
 from jaxrl_e2e.envs import params as env_params
-from jaxrl_e2e.envs.device import DeviceEnv
+from jaxrl_e2e.envs.device import DeviceEnv, State
 from jaxrl_e2e.envs.options import EnvOptions
 from jaxrl_e2e.program.members import select
 from jaxrl_e2e.system import fingerprints, usercode
@@ -29,7 +29,7 @@ _NEVER = 2**30
 
 RawEnv: TypeAlias = Any  # An env of gymnax's, or a wrapper or an imitation of one.
 Params: TypeAlias = Any  # Its parameters: usually a dataclass.
-# For a process of our own. A user's process is never left with stand-ins for its modules.
+# For a process that we started. A user's process is never left with stand-ins for its modules.
 defers_plotting_imports = False
 
 
@@ -96,9 +96,7 @@ def adapt(
     given, base = options.params, env.default_params if factory_params is None else factory_params
     variation = None
     if given is None or (isinstance(given, Mapping) and (_fields(base) or not given)):
-        fixed, variation = env_params.split(
-            given or {}, {n: getattr(base, n) for n in _fields(base)}
-        )
+        fixed, variation = env_params.split(given or {}, _fields(base))
         given = _with_values(base, fixed, [])
     if variation and (name := next(filter(variation.defaults.__contains__, _TIME_LIMITS), None)):
         raise UsageError(
@@ -119,23 +117,23 @@ def _changed_fields(params: Params, defaults: Params) -> dict[str, object]:
             {} if is_default else dict(params) if isinstance(params, Mapping) else {"all": params}
         )
 
-    def is_same(a: Tree, b: Tree) -> bool:
+    def is_same(a: Any, b: Any) -> bool:
         are_numbers = all(isinstance(x, numbers.Number | np.ndarray | jax.Array) for x in (a, b))
         return np.array_equal(a, b) if are_numbers else fingerprints.of(a) == fingerprints.of(b)
 
-    values = {name: getattr(params, name) for name in _fields(params)}
-    return {n: x for n, x in values.items() if not is_same(x, getattr(defaults, n, None))}
+    return {n: x for n, x in _fields(params).items() if not is_same(x, getattr(defaults, n, None))}
 
 
 def _with_values(params: Params, values: Mapping[str, object], arguments: list[str]) -> Params:
-    """The env's parameters with some replaced, each by a value of its own kind."""
+    """The env's parameters with some replaced, each by a value of its default's kind."""
     refuse_unknown("env argument", values, [*arguments, *_fields(params)])
     changes = {key: env_params.checked(key, x, getattr(params, key)) for key, x in values.items()}
     return dataclasses.replace(params, **changes) if changes else params
 
 
-def _fields(params: Params) -> list[str]:
-    return [f.name for f in dataclasses.fields(params)] if dataclasses.is_dataclass(params) else []
+def _fields(params: Params) -> dict[str, Any]:
+    fields = dataclasses.fields(params) if dataclasses.is_dataclass(params) else ()
+    return {field.name: getattr(params, field.name) for field in fields}
 
 
 def is_gymnax(env: RawEnv) -> bool:
@@ -143,7 +141,7 @@ def is_gymnax(env: RawEnv) -> bool:
 
 
 def _overrides(env: RawEnv, method: str) -> bool:
-    """Whether the env has a method of its own, rather than gymnax's default."""
+    """Whether the env defines a method, rather than inheriting gymnax's default."""
     owner = next((cls for cls in type(env).__mro__ if method in vars(cls)), None)
     return owner is not None and owner.__module__ != "gymnax.environments.environment"
 
@@ -192,7 +190,7 @@ class GymnaxEnv(DeviceEnv):
 
     def _default_values(self) -> dict[str, Any]:
         base = self._base_params
-        return base if isinstance(base, dict) else {n: getattr(base, n) for n in _fields(base)}
+        return base if isinstance(base, dict) else _fields(base)
 
     def _spaces_and_limit(self) -> tuple[object, object, object]:
         limits = [getattr(self.params, name, None) for name in _TIME_LIMITS]
@@ -202,11 +200,9 @@ class GymnaxEnv(DeviceEnv):
         """Whether `info["final_observation"]` has been through the same wrappers as the others."""
 
         @jax.jit
-        def first_step(key: Array) -> tuple[Tree, Tree, Array]:
-            space, state = (
-                getattr(self.action_space, "parts", self.action_space),
-                self._reset_env(key)[1],
-            )
+        def first_step(key: Array) -> tuple[spaces.Nest, spaces.Nest, Array]:
+            space = getattr(self.action_space, "parts", self.action_space)
+            state = self._reset_env(key)[1]
             action = spaces.map_leaves(
                 lambda _, x: jnp.asarray(np.clip(0, x.low, x.high), x.stored_dtype),
                 cast(spaces.Space, space),
@@ -229,30 +225,28 @@ class GymnaxEnv(DeviceEnv):
         low, high = (space.low, space.high) if space.shape == x.shape else (-np.inf, np.inf)
         return spaces.Box(low, high, x.shape, x.dtype)
 
-    def _reset_env(self, key: Array) -> Tree:
+    def _reset_env(self, key: Array) -> tuple[spaces.Nest, State]:
         return (self.env.reset if self._is_wrapped else self.env.reset_env)(key, self.params)
 
-    def _cast_observation(self, observation: Tree) -> Tree:
+    def _as_stored(self, observation: spaces.Nest) -> spaces.Nest:
         def cast(path: str, space: spaces.Leaf, x: Array) -> Array:
             return jnp.asarray(x).astype(space.stored_dtype)
 
         return spaces.map_leaves(cast, self.observation_space, observation)
 
-    def reset_one(self, key: Array) -> tuple[Tree, TimeStep]:
+    def reset_one(self, key: Array) -> tuple[State, TimeStep]:
         observation, state = self._reset_env(key)
-        mask = masks.find(observation)
-        return (state, jnp.int32(0)), TimeStep(
-            self._cast_observation(observation), action_mask=mask
-        )
+        timestep = TimeStep(self._as_stored(observation), action_mask=masks.find(observation))
+        return (state, jnp.int32(0)), timestep
 
-    def step_one(self, state: Tree, action: Array, key: Array) -> tuple[Tree, TimeStep]:
+    def step_one(self, state: State, action: Array, key: Array) -> tuple[State, TimeStep]:
         before, time = state[0], state[1] + 1
         step = self.env.step if self._is_wrapped else self.env.step_env
         observation, after, reward, *flags, info = step(key, before, action, self.params)
         terminated, truncated = jnp.bool_(flags[0]), time >= (self.time_limit or _NEVER)
         if self._is_wrapped or not self._separates_limit:
             unlimited = step(key, before, action, self._unlimited_params)
-            if len(flags) == 2:  # A wrapper may have a limit of its own, or take several steps.
+            if len(flags) == 2:  # A wrapper may add a limit, or take several steps.
                 truncated |= jnp.bool_(flags[1])
             truncated |= terminated & ~jnp.bool_(unlimited[3])
             terminated &= jnp.bool_(unlimited[3])
@@ -266,11 +260,11 @@ class GymnaxEnv(DeviceEnv):
             truncated = self.env.is_truncated(after, self.params)
         mask = masks.find(observation, info)
         timestep = TimeStep(
-            self._cast_observation(observation), reward, terminated, truncated, action_mask=mask
+            self._as_stored(observation), reward, terminated, truncated, action_mask=mask
         )
         return (after, time), timestep._replace(info=info)
 
-    def render_one(self, state: Tree) -> np.ndarray | None:
+    def render_one(self, state: State) -> np.ndarray | None:
         if not hasattr(self.env, "render"):
             return None
         from jaxrl_e2e.envs.suites import drawing

@@ -12,8 +12,8 @@ import numpy as np
 
 from jaxrl_e2e.core import spaces
 from jaxrl_e2e.core.padding import AgentSpaces, Padding
-from jaxrl_e2e.core.types import Array, TimeStep, Tree
-from jaxrl_e2e.envs.device import DeviceEnv
+from jaxrl_e2e.core.types import Array, TimeStep
+from jaxrl_e2e.envs.device import DeviceEnv, State
 from jaxrl_e2e.envs.options import EnvOptions
 from jaxrl_e2e.envs.suites import robots
 from jaxrl_e2e.system.errors import UsageError, refuse_unknown, require
@@ -23,6 +23,9 @@ _SHAPING = "reward_shaping"  # The weight of Overcooked's `shaped_reward`.
 _MASK_METHODS = ("get_legal_moves", "get_avail_actions")
 
 Layer: TypeAlias = Any  # An env, or a wrapper around one.
+RawState: TypeAlias = Any  # The state of a layer.
+ByAgent: TypeAlias = dict[str, Array]
+Ending: TypeAlias = Callable[[Array, RawState, ByAgent], Array]  # Whether a step is the last.
 
 
 def _package() -> ModuleType:
@@ -59,18 +62,18 @@ def _action_space(space: Any) -> spaces.ActionSpace:
 
 
 def _parts(env: Layer) -> dict[str, Layer]:
-    """What it wraps, by attribute."""
+    """The layers that this one wraps, by attribute."""
     others = {n: x for n, x in vars(env).items() if x is not env and not isinstance(x, type)}
     return {name: x for name, x in others.items() if hasattr(x, "step_env")}
 
 
 def _layers(env: Layer) -> list[Layer]:
-    """From the outside in."""
+    """The env and all that it wraps, from the outside in."""
     return [env, *(layer for part in _parts(env).values() for layer in _layers(part))]
 
 
 def _defines(env: Layer, name: str) -> bool:
-    """A wrapper passes all other names on to the env inside."""
+    """Whether a layer has this attribute itself. A wrapper passes other names on."""
     return name in vars(env) or hasattr(type(env), name)
 
 
@@ -91,7 +94,9 @@ def _without_resets(env: Layer, more_steps: int = 0, is_guarded: bool = True) ->
     base, cls = _package().environments.multi_agent_env.MultiAgentEnv, type(env)
     if isinstance(env, base):  # This comes just before `base`, so `super().step` reaches it too.
 
-        def step(self: Layer, key: Array, state: Tree, actions: Tree, *_: Tree, **__: Tree) -> Tree:
+        def step(
+            self: Layer, key: Array, state: RawState, actions: ByAgent, *_: Any, **__: Any
+        ) -> Any:
             return self.step_env(key, state, actions)
 
         cls = type(cls.__name__, (cls, type("WithoutResets", (base,), {"step": step})), {})
@@ -119,20 +124,20 @@ def _refuse_reset(*_: object, **__: object) -> NoReturn:
     )
 
 
-def _first_state(env: Layer) -> Tree:
+def _first_state(env: Layer) -> RawState:
     return jax.eval_shape(env.reset, jax.random.key(0))[1]
 
 
-def _state_finder(env: Layer, inner: Layer) -> Callable[[Tree], Tree]:
-    """From the state of `env` to that of a layer inside, which wrappers may nest in their own."""
+def _state_finder(env: Layer, inner: Layer) -> Callable[[RawState], RawState]:
+    """From the state of `env` to that of a layer inside, which wrappers may nest in theirs."""
     if inner is env:
         return lambda state: state
     wanted: object = jax.tree.structure(_first_state(inner))
 
-    def fits(part: Tree) -> bool:
+    def fits(part: RawState) -> bool:
         return wanted == jax.tree.structure(part)
 
-    def find(state: Tree) -> Tree:
+    def find(state: RawState) -> RawState:
         found = list(filter(fits, jax.tree.leaves(state, is_leaf=fits)))
         if len(found) > 1 and hasattr(state, "env_state"):
             return find(state.env_state)
@@ -146,7 +151,7 @@ def _state_finder(env: Layer, inner: Layer) -> Callable[[Tree], Tree]:
     return find
 
 
-def _mask_reader(env: Layer) -> Callable[[Tree], Tree] | None:
+def _mask_reader(env: Layer) -> Callable[[RawState], ByAgent] | None:
     """From the state of `env` to each agent's legal actions, if it says which those are."""
     owners = ((x, name) for x in _layers(env) for name in _MASK_METHODS if _defines(x, name))
     owner, name = next(owners)
@@ -208,19 +213,19 @@ class JaxMarlEnv(DeviceEnv):
         if self._max_steps and not self._battle_state:
             self._has_ended_anyway = self._ending_without_limit(state)
 
-    def _ending_without_limit(self, state: Tree) -> Callable[[Array, Tree, Tree], Array] | None:
+    def _ending_without_limit(self, state: RawState) -> Ending | None:
         """Whether a step ends the episode even with a later `max_steps`.
 
         The compiler keeps only what that flag needs. None if the flag does not depend on
         `max_steps`, as when the env has copied the number elsewhere.
         """
 
-        def ending(more_steps: int) -> Callable[[Array, Tree, Tree], Array]:
+        def ending(more_steps: int) -> Ending:
             step = _without_resets(self.env, more_steps).step
             return lambda key, state, actions: step(key, state, actions)[3]["__all__"]
 
-        def program(function: Callable[[Array, Tree, Tree], Array]) -> str:
-            def flag(key: Array, state: Tree, action: Array) -> Array:
+        def program(function: Ending) -> str:
+            def flag(key: Array, state: RawState, action: Array) -> Array:
                 return function(key, state, self._by_agent(action))
 
             return jax.jit(flag).lower(jax.random.key(0), state, self._action_shape(1)).as_text()
@@ -231,7 +236,7 @@ class JaxMarlEnv(DeviceEnv):
         except (TypeError, ValueError):  # The number is also a shape. Other faults recur in `step`.
             return None
 
-    def _show(self, seen: Tree, state: Tree) -> TimeStep:
+    def _show(self, seen: ByAgent, state: RawState) -> TimeStep:
         legal, each = self._masks and self._masks(state), []
         for number, agent in enumerate(self.env.agents):
             observation, mask = jnp.float32(seen[agent]), legal and legal[agent] != 0
@@ -249,25 +254,25 @@ class JaxMarlEnv(DeviceEnv):
         space = self.padding.spaces_of_agent(number).action
         return self.padding.action_of(number, action).astype(space.stored_dtype)
 
-    def _by_agent(self, action: Array) -> dict[str, Array]:
+    def _by_agent(self, action: Array) -> ByAgent:
         return {agent: self._action_of(i, action[i]) for i, agent in enumerate(self.env.agents)}
 
-    def _outcome(self, state: Tree) -> tuple[Array, Array]:
-        """Of a battle: whether a side has no unit left, and whether each agent's side has won."""
+    def _outcome(self, state: RawState) -> tuple[Array, Array]:
+        """Whether a side of the battle has no unit left, and whether each agent's has won."""
         alive, allies = state.unit_alive, self._battle.num_allies
         sides = jnp.stack([alive[:allies].any(), alive[allies:].any()])
         side = np.array([self._battle.agent_ids[x] >= allies for x in self.env.agents], int)
         return ~sides.all(), sides[side] & ~sides[1 - side]
 
-    def reset_one(self, key: Array) -> tuple[Tree, TimeStep]:
+    def reset_one(self, key: Array) -> tuple[State, TimeStep]:
         seen, state = self.env.reset(key)
         return (state, jnp.int32(0)), self._show(seen, state)
 
-    def step_one(self, state: Tree, action: Array, key: Array) -> tuple[Tree, TimeStep]:
+    def step_one(self, state: State, action: Array, key: Array) -> tuple[State, TimeStep]:
         agents, steps, actions = self.env.agents, state[1] + 1, self._by_agent(action)
         seen, after, rewards, dones, info = self._raw_step(key, state[0], actions)
 
-        def stacked(by_agent: Tree) -> Array:
+        def stacked(by_agent: ByAgent) -> Array:
             return jnp.stack([jnp.float32(by_agent[agent]).reshape(()) for agent in agents])
 
         reward, is_over = stacked(rewards), dones["__all__"]

@@ -8,12 +8,14 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxrl_e2e.core import masks, spaces
-from jaxrl_e2e.core.types import Array, TimeStep, Tree
-from jaxrl_e2e.envs.device import DeviceEnv
+from jaxrl_e2e.core.types import Array, TimeStep
+from jaxrl_e2e.envs.device import DeviceEnv, State
 from jaxrl_e2e.envs.options import EnvOptions
+from jaxrl_e2e.envs.repeat import Stepped
 from jaxrl_e2e.system.errors import UsageError, require
 
 RawEnv: TypeAlias = Any  # One of Jumanji's envs or wrappers.
+RawTimeStep: TypeAlias = Any  # A `jumanji.types.TimeStep`.
 
 
 def names() -> list[str]:
@@ -41,7 +43,7 @@ def _unwrapped(env: RawEnv) -> RawEnv:
     return env
 
 
-def _space(spec: Any, example: Tree) -> spaces.Space:
+def _space(spec: Any, example: spaces.Nest) -> spaces.Space:
     if not hasattr(spec, "shape"):
         parts = [key for key in spec._specs if key != spaces.MASK_KEY]
         return {key: _space(getattr(spec, key), getattr(example, key)) for key in parts}
@@ -75,11 +77,11 @@ class JumanjiEnv(DeviceEnv):
         if mask is not None and n.size > 1 and mask.shape == tuple(n.ravel()):
             self._joint, self.action_space = mask.shape, spaces.Discrete(math.prod(mask.shape))
 
-    def reset_one(self, key: Array) -> tuple[Tree, TimeStep]:
+    def reset_one(self, key: Array) -> tuple[State, TimeStep]:
         state, timestep = self.env.reset(jax.random.key_data(key))
         return (state, jnp.int32(0)), self._convert(timestep)
 
-    def step_one(self, state: Tree, action: Array, key: Array) -> tuple[Tree, TimeStep]:
+    def step_one(self, state: State, action: Array, key: Array) -> tuple[State, TimeStep]:
         action = jnp.stack(jnp.unravel_index(action, self._joint)) if self._joint else action
         inner, timestep = self.env.step(state[0], action)
         # Jumanji reports most time limits as terminations.
@@ -91,13 +93,13 @@ class JumanjiEnv(DeviceEnv):
             info=timestep.extras,
         )
 
-    def frames(self, states: list[Tree]) -> list[np.ndarray]:
+    def frames(self, states: list[Stepped]) -> list[np.ndarray]:
         from jaxrl_e2e.envs.suites import drawing
 
         inner = [jax.tree.map(jnp.asarray, state) for (state, _), _ in states]
         return drawing.of_animation(self.env.animate(inner))
 
-    def _convert(self, timestep: Tree) -> TimeStep:
+    def _convert(self, timestep: RawTimeStep) -> TimeStep:
         observation = spaces.map_leaves(
             lambda _, space, x: x, self.observation_space, timestep.observation
         )

@@ -1,18 +1,19 @@
 """Pgx's board, card and one-player games."""
 
-from typing import Any
+from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from jaxrl_e2e.core import spaces
-from jaxrl_e2e.core.types import Array, TimeStep, Tree
-from jaxrl_e2e.envs.device import DeviceEnv
+from jaxrl_e2e.core.types import Array, TimeStep
+from jaxrl_e2e.envs.device import DeviceEnv, State
 from jaxrl_e2e.envs.options import EnvOptions
 from jaxrl_e2e.program import faults
 from jaxrl_e2e.system.errors import UsageError, refuse_unknown, require
 
+RawState: TypeAlias = Any  # A `pgx.State`.
 _CARD_GAMES = ("kuhn_poker", "leduc_holdem")
 _MORE_PLAYERS = (
     "has more than two players. Turns need two, with opposite rewards, since one player's value "
@@ -53,7 +54,7 @@ class PgxEnv(DeviceEnv):
             spaces.with_world_state(box, box) if self.has_hidden_information else box
         )
 
-    def _show(self, state: Tree, first: Array) -> TimeStep:
+    def _show(self, state: RawState, first: Array) -> TimeStep:
         observation = state.observation
         if self.has_hidden_information:
             opponent = self.env.observe(state.replace(current_player=1 - state.current_player))
@@ -61,11 +62,11 @@ class PgxEnv(DeviceEnv):
         player = jnp.int32(state.current_player != first) if self.env.num_players == 2 else None
         return TimeStep(observation, action_mask=state.legal_action_mask, player=player)
 
-    def reset_one(self, key: Array) -> tuple[Tree, TimeStep]:
+    def reset_one(self, key: Array) -> tuple[State, TimeStep]:
         state = self.env.init(key)
         return (state, state.current_player), self._show(state, state.current_player)
 
-    def step_one(self, state: Tree, action: Array, key: Array) -> tuple[Tree, TimeStep]:
+    def step_one(self, state: State, action: Array, key: Array) -> tuple[State, TimeStep]:
         before, first = state
         after = self.env.step(before, action, key)
         is_unbalanced = abs(after.rewards.sum()) > 1e-6 * abs(after.rewards).max()

@@ -5,15 +5,12 @@ import io
 from types import ModuleType
 from typing import Any
 
-import numpy as np
-
-from jaxrl_e2e.core.types import Tree
 from jaxrl_e2e.envs.options import EnvOptions
 from jaxrl_e2e.envs.suites import robots
 from jaxrl_e2e.system.errors import UsageError, refuse_unknown, require
 from jaxrl_e2e.system.streams import warn
 
-RANDOMIZE = "domain_randomization"  # The env argument that turns a task's own randomiser on.
+RANDOMIZE = "domain_randomization"  # The env argument that turns a task's randomiser on.
 
 
 def _package() -> ModuleType:
@@ -76,6 +73,6 @@ class PlaygroundEnv(robots.RobotEnv):
         super().__init__(robots.without_training_wrappers(env), config.episode_length, randomizer)
         self._action_repeat = config.get("action_repeat", 1)
 
-    def _model_and_poses(self, states: list[Tree]) -> tuple[Any, list[dict[str, np.ndarray]]]:
+    def _model_and_poses(self, states: list[robots.RawState]) -> robots.Scene:
         fields = "qpos", "mocap_pos", "mocap_quat"
         return self.env.mj_model, [{name: getattr(x.data, name) for name in fields} for x in states]

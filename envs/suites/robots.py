@@ -10,10 +10,14 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxrl_e2e.core import spaces
-from jaxrl_e2e.core.types import Array, TimeStep, Tree
-from jaxrl_e2e.envs.device import DeviceEnv
+from jaxrl_e2e.core.types import Array, TimeStep
+from jaxrl_e2e.envs.device import DeviceEnv, State
+from jaxrl_e2e.envs.repeat import Stepped
 
-RawEnv: TypeAlias = Any
+RawEnv: TypeAlias = Any  # An env of Brax's or Playground's, or a wrapper of one.
+RawState: TypeAlias = Any  # What its `reset` and `step` return.
+# MuJoCo's `MjModel`, and for each picture the fields to set in its `MjData`.
+Scene: TypeAlias = tuple[Any, list[dict[str, np.ndarray]]]
 PhysicsModel: TypeAlias = Any  # MJX's model, or Brax's system, which extends it.
 # From a model and a batch of keys to a batch of models, and the axes of its batched fields.
 Randomizer = Callable[[PhysicsModel, Array], tuple[PhysicsModel, PhysicsModel]]
@@ -92,7 +96,7 @@ class RobotEnv(DeviceEnv):
             if "env" in vars(env):
                 return _replaced(env, env=with_model(env.env))
             changed = _replaced(env, **{self.model_attribute: model})
-            for name, x in vars(env).items():  # Some keep their own methods as attributes.
+            for name, x in vars(env).items():  # Some keep their methods as attributes.
                 if getattr(x, "__self__", None) is env:
                     setattr(changed, name, x.__func__.__get__(changed))
             return changed
@@ -107,14 +111,14 @@ class RobotEnv(DeviceEnv):
         pairs = enumerate(zip(*map(jax.tree.leaves, (drawn, self._model)), strict=True))
         return {i: new[0] for i, (new, old) in pairs if np.ndim(new) > np.ndim(old)}
 
-    def reset_one(self, key: Array) -> tuple[Tree, TimeStep]:
+    def reset_one(self, key: Array) -> tuple[State, TimeStep]:
         model_key, key = jax.random.split(key)
         randomized = self._randomize(model_key)
         with _full_precision():
             state = self._simulator(randomized).reset(jax.random.key_data(key))
         return (state, randomized), TimeStep(state.obs)
 
-    def step_one(self, state: Tree, action: Array, key: Array) -> tuple[Tree, TimeStep]:
+    def step_one(self, state: State, action: Array, key: Array) -> tuple[State, TimeStep]:
         before, randomized = jax.tree.map(lambda x: x, state)  # `step` changes its dicts in place.
         with _full_precision():
             after = self._simulator(randomized).step(before, action)
@@ -122,12 +126,12 @@ class RobotEnv(DeviceEnv):
         reward = jnp.where(is_done & ~jnp.isfinite(after.reward), 0.0, after.reward)
         return (after, randomized), TimeStep(after.obs, reward, is_done, info=after.metrics)
 
-    def frames(self, states: list[Tree]) -> list[np.ndarray] | None:
+    def frames(self, states: list[Stepped]) -> list[np.ndarray] | None:
         from jaxrl_e2e.envs.suites import robot_video
 
         raw = (self._bound(state)[1][0][0] for state, _ in states)
         return robot_video.draw(*self._model_and_poses(list(raw)))
 
-    def _model_and_poses(self, states: list[Tree]) -> tuple[Any, list[dict[str, np.ndarray]]]:
-        """MuJoCo's own model, and for each state the fields to set in its data."""
+    def _model_and_poses(self, states: list[RawState]) -> Scene:
+        """What to draw for these states."""
         raise NotImplementedError

@@ -52,21 +52,13 @@ def parts(space: "ActionSpace | spaces.Space | None", mask: Nest) -> list[AnyArr
     if not isinstance(mask, Mapping | tuple | list):
         return [] if mask is None else [mask]
     space = space.parts if isinstance(space, Composite) else space
-    inner = {key: x for key, x in _by_key(space).items() if _has_choices(x)}
+    inner = {key: x for key, x in spaces.parts_of(space).items() if _has_choices(x)}
     if isinstance(mask, Mapping):
         _check_keys(mask, list(inner))
         mask = [mask[key] for key in inner or mask]
     given = [x for x in mask if x is not None]  # Gymnasium has None for continuous parts.
     owners = list(inner.values()) if len(given) == len(inner) else [None] * len(given)
     return [x for owner, part in zip(owners, given, strict=True) for x in parts(owner, part)]
-
-
-def _by_key(space: object) -> dict[object, spaces.Space]:
-    return (
-        space
-        if isinstance(space, dict)
-        else dict(enumerate(space if isinstance(space, tuple) else ()))
-    )
 
 
 def _has_choices(space: spaces.Space) -> bool:

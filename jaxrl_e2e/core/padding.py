@@ -1,7 +1,7 @@
 """Agents with different spaces, as slots that all have the same. NumPy only, for env workers.
 
-An observation has a part for each kind of agent, and an agent fills only its own. An action is a
-vector of floats, of which an agent reads the first.
+An observation has a part for each kind of agent, and an agent fills only its kind's. An action
+is a vector of floats, of which an agent reads the first.
 """
 
 import math
@@ -31,7 +31,7 @@ class Padding:
 
     Attributes:
         kinds: For each agent, the key of its part of the observation.
-        spaces_of: Those of each kind.
+        spaces_of: The spaces of each kind of agent, by that key.
     """
 
     def __init__(self, agents: Sequence[AgentSpaces]):

@@ -39,13 +39,13 @@ def linear(start: float, end: float) -> Any:
 
 
 def is_schedule(value: object) -> bool:
-    """Whether this is one, or the text of one."""
+    """Whether a value is a schedule, or the text of one."""
     is_text = isinstance(value, str) and re.match(r"\s*linear\s*\(", value) is not None
     return is_text or isinstance(value, Linear)
 
 
 def ends_of(schedule: object) -> Sequence[object]:
-    """Unchecked. There are two if it is well formed."""
+    """The ends of a schedule or of its text, unchecked. There are two if it is well formed."""
     if isinstance(schedule, Linear):
         return schedule.start, schedule.end
     match = re.fullmatch(r"\s*linear\s*\((.*)\)\s*", str(schedule))
@@ -76,7 +76,7 @@ def scheduled(floats: Mapping[str, object]) -> list[str]:
 
 
 def entries(name: str, floats: Mapping[str, object]) -> list[str]:
-    """Those that one float has in the program's dict."""
+    """The keys that one float has in the program's dict."""
     return [entry for entry in (name, name + _START, name + _END) if entry in floats]
 
 
@@ -101,10 +101,10 @@ class Timeline(NamedTuple):
 
     Attributes:
         end: The update at which schedules end.
-        decay_end: That at which the learning rates' do.
-        start: That at which the run was last extended.
+        decay_end: The update at which the learning rates' schedules end.
+        start: The update at which the run was last extended.
         progress: How far the schedules had come by then.
-        decay: How far the learning rates' had.
+        decay: How far the learning rates' schedules had come by then.
         recovery: If the rates had decayed to nothing: the share of the way that they rise in each
             update, toward those of a run that had its new length from the start.
     """

@@ -32,8 +32,8 @@ class Box:
 
     Args:
         low: The lower bound of all elements, or of each.
-        high: The upper bound, likewise.
-        shape: Default: that of the bounds.
+        high: The upper bound of all elements, or of each.
+        shape: Default: the bounds' shape.
         dtype: What the env gives or takes. It is stored as uint8 or float32.
     """
 
@@ -103,8 +103,8 @@ class Composite:
     Attributes:
         parts: The nest of spaces.
         discrete: All choices, end to end. None if there are none.
-        box: All real numbers, likewise.
-        size: Of a mask, which covers the choices.
+        box: All real numbers, end to end. None if there are none.
+        size: The length of a mask, which covers the choices.
         mask_order: For each value of `discrete`, where a dict's keys are sorted, its place in a
             mask, where they are as declared. None if those are the same.
     """
@@ -145,7 +145,7 @@ class Composite:
 def _places_in_mask(space: Space, counter: Iterator[int]) -> list[int]:
     if not isinstance(space, dict | tuple):
         return [next(counter) for _ in range(space.size if isinstance(space, Discrete) else 0)]
-    declared = {key: _places_in_mask(part, counter) for key, part in _parts_of(space).items()}
+    declared = {key: _places_in_mask(part, counter) for key, part in parts_of(space).items()}
     return [place for key in sorted(declared) for place in declared[key]]
 
 
@@ -157,7 +157,7 @@ def choices_of(space: ActionSpace) -> Discrete | None:
 
 
 def as_traced_action(space: ActionSpace, action: AnyArray) -> Nest:
-    """Actions of the program in the structure of the env's own space."""
+    """Actions of the program in the structure of the env's space."""
 
     def cast(part: Leaf, x: AnyArray) -> AnyArray:
         return x.astype("f4" if isinstance(part, Box) and not part.is_integer else "i4")
@@ -168,7 +168,7 @@ def as_traced_action(space: ActionSpace, action: AnyArray) -> Nest:
 
 
 def as_host_action(space: ActionSpace, action: ArrayLike) -> Nest:
-    """Actions of the program in the structure and dtypes of the env's own space, in NumPy."""
+    """Actions of the program in the structure and dtypes of the env's space, in NumPy."""
     if not isinstance(space, Composite):
         return cast_action(space, action)[()]  # A scalar, which can be a key of a dict.
     return space.split(np.asarray(action), as_host_action)
@@ -225,8 +225,8 @@ def without_mask(space: Space) -> Space:
     return space
 
 
-def _parts_of(space: Any) -> dict[Any, Any]:
-    """By key or position, of one of our spaces or of another library's. Empty for a leaf."""
+def parts_of(space: Any) -> dict[Any, Any]:
+    """The parts of our space or another library's, by key or position. Empty for a leaf."""
     parts = getattr(space, "spaces", space)
     if isinstance(parts, Mapping):
         return dict(parts)
@@ -237,7 +237,7 @@ def part_names(space: object) -> list[str]:
     """The keys of an observation as flags name them: `goal`, and for nested ones `goal.0`."""
     return [
         name
-        for key, part in _parts_of(space).items()
+        for key, part in parts_of(space).items()
         for name in (str(key), *(f"{key}.{inner}" for inner in part_names(part)))
     ]
 
@@ -247,10 +247,10 @@ def without(space: Any, names: Collection[str]) -> Any:
     if not names:
         return space
     kept = {}
-    for key, part in _parts_of(space).items():
+    for key, part in parts_of(space).items():
         inner = [name.removeprefix(f"{key}.") for name in names if name.startswith(f"{key}.")]
         rest = without(part, inner)
-        if str(key) not in names and (not inner or _parts_of(rest)):
+        if str(key) not in names and (not inner or parts_of(rest)):
             kept[key] = rest
     return kept
 
@@ -289,7 +289,7 @@ def with_world_state(observation: Nest, world: Nest) -> Nest:
 def out_of_range(space: Discrete, x: AnyArray) -> AnyArray:
     """For each element, whether the network could not tell its value from others.
 
-    Many envs mean "none" by the value just below the space. That has a code of its own: all zeros.
+    Many envs mean "none" by the value just below the space. That has a distinct code: all zeros.
     """
     return (x < space.low.astype(np.int32) - 1) | (x > space.high.astype(np.int32))
 
@@ -307,7 +307,7 @@ def check_in_range(space: Space, observation: Nest) -> None:
 
 
 def cast_action(space: ActionSpace, action: ArrayLike) -> np.ndarray:
-    """Actions in the space's own dtype. Rounding to float32 may have crossed a bound."""
+    """Actions in the space's dtype. Rounding to float32 may have crossed a bound."""
     if not isinstance(space, Box):
         return np.array(action, space.dtype)
     action = np.nan_to_num(np.asarray(action, np.float64))
@@ -346,9 +346,9 @@ def convert(space: Any, role: str = "observation", path: tuple[str, ...] = ()) -
             return Discrete(np.full(space.shape, 2), dtype=space.dtype)
         return Box(0, 1, space.shape, "uint8")
     if kinds & {"Dict", "dict"}:
-        return {key: convert(x, role, (*path, str(key))) for key, x in _parts_of(space).items()}
+        return {key: convert(x, role, (*path, str(key))) for key, x in parts_of(space).items()}
     if kinds & {"Tuple", "tuple"}:
-        return tuple(convert(x, role, (*path, str(i))) for i, x in _parts_of(space).items())
+        return tuple(convert(x, role, (*path, str(i))) for i, x in parts_of(space).items())
     drop = (
         f" Or leave that part out, with --drop_obs={'.'.join(path)}."
         if path and role == "observation"
@@ -361,7 +361,7 @@ def convert(space: Any, role: str = "observation", path: tuple[str, ...] = ()) -
 
 
 def to_json(space: "Space | Composite", order: Callable[..., list[Any]] = sorted) -> Json:
-    """Dicts have their keys in this `order`. An action's stay as declared, as its mask is."""
+    """A space as JSON, with keys in this `order`. An action's stay as declared, as in its mask."""
 
     def compact(values: np.ndarray) -> object:
         finite = np.nan_to_num(values)  # Strict JSON has no infinity.

@@ -6,7 +6,7 @@ import tqdm
 
 
 def count(n: float) -> str:
-    """As 950 or 1.20M."""
+    """A count, as 950 or 1.20M."""
     return tqdm.tqdm.format_sizeof(n) if n >= 1000 else f"{n:.0f}"
 
 
@@ -16,7 +16,7 @@ def number(x: float | None) -> str:
 
 
 def plural(n: int, noun: str) -> str:
-    """As "1 seed" or "8 seeds"."""
+    """A count with its noun, as "1 seed" or "8 seeds"."""
     return f"{n:,} {noun}" if n == 1 else f"{n:,} {noun}s"
 
 

@@ -1,4 +1,4 @@
-"""Which of the user's own files a file imports. They are read, and never run."""
+"""Which of the user's files a file imports. They are read, and never run."""
 
 import ast
 import functools
@@ -23,7 +23,7 @@ class Module(NamedTuple):
 
     @property
     def file_name(self) -> str:
-        """The same wherever the project lies, as in `physics/orbit.py`."""
+        """A path such as `physics/orbit.py`, which is the same wherever the project lies."""
         return self.name.replace(".", "/") + ("/__init__.py" if self.is_package else ".py")
 
     @property
@@ -32,7 +32,7 @@ class Module(NamedTuple):
 
 
 def hash_file(path: Path) -> str:
-    """Blind to line endings."""
+    """The SHA-256 of a file, blind to line endings."""
     return hashlib.sha256(path.read_bytes().replace(b"\r\n", b"\n")).hexdigest()
 
 
@@ -76,7 +76,7 @@ def find(name: str, folder: Path) -> Iterator[Module]:
 
 
 def _place_of(top: str, folder: Path) -> Path | None:
-    """A top-level module's path without `.py`. None if it is not the user's own."""
+    """A top-level module's path without `.py`. None if it is not the user's."""
     try:
         spec = importlib.util.find_spec(top)
     except (ImportError, ValueError):

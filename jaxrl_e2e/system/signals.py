@@ -6,7 +6,7 @@ import threading
 import time
 from collections.abc import Callable
 from types import FrameType
-from typing import Self, TypeVar
+from typing import NamedTuple, Self, TypeVar
 
 from jaxrl_e2e.system import usercode
 from jaxrl_e2e.system.errors import RunError, Stopped
@@ -71,8 +71,15 @@ class Stopper:
         self.signal = _received = signal.Signals(number).name
 
 
+class Limit(NamedTuple):
+    """How long a call of the user's code may take, and the message for when it has not returned."""
+
+    seconds: float
+    message: str
+
+
 class _Interrupt(BaseException):
-    """Not an `Exception`, so that an env's own retry loop lets it through."""
+    """Not an `Exception`, so that an env's retry loop lets it through."""
 
 
 class Watchdog:
@@ -109,16 +116,16 @@ class Watchdog:
         self._thread.join()
         _restore(self._previous)
 
-    def call(self, function: Callable[[], _Result], seconds: float, timed_out: str) -> _Result:
+    def call(self, function: Callable[[], _Result], limit: Limit) -> _Result:
         """The function's result.
 
         Raises:
-            RunError: With the message `timed_out`, after `seconds`.
+            RunError: If it outlasts the limit.
             Stopped: If a stop could wait no longer.
         """
         try:
             try:
-                self._seconds_left, self._calling = seconds, True
+                self._seconds_left, self._calling = limit.seconds, True
                 return function()
             finally:
                 self._calling = False
@@ -126,7 +133,7 @@ class Watchdog:
             self._calling = False
             if self._stopped_by:
                 raise Stopped(self._stopped_by) from None
-            raise RunError(f"{timed_out}{usercode.place_of(interrupt)}") from None
+            raise RunError(f"{limit.message}{usercode.place_of(interrupt)}") from None
 
     def _is_overdue(self) -> bool:
         return self._calling and (self._stopped_by is not None or self._seconds_left < 0)

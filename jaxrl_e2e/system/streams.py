@@ -40,7 +40,7 @@ def warn(message: str) -> None:
 
 
 def make_safe() -> None:
-    """Make stdout and stderr safe for the rest of the process, for the user's own prints too."""
+    """Make stdout and stderr safe for the rest of the process, for the user's prints too."""
     for name in ("stdout", "stderr"):
         stream = getattr(sys, name) or open(os.devnull, "w")  # noqa: SIM115
         setattr(sys, name, cast(TextIO, _SafeStream(stream)))

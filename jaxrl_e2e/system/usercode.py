@@ -1,4 +1,4 @@
-"""Load a user's own code from `path/to/file.py:attr` or `package.module:attr`."""
+"""Load a user's code from `path/to/file.py:attr` or `package.module:attr`."""
 
 import functools
 import hashlib
@@ -19,8 +19,8 @@ from jaxrl_e2e.system.errors import UsageError, first_line, unknown
 IN_MEMORY = "<python> "  # Starts the stored name of an object that no reference can reach.
 FILE_MODULE = "_user_"  # Starts the name of a module that was loaded by its path.
 _modules: dict[tuple[object, ...], ModuleType] = {}  # By path, and the versions of its files.
-_helpers: dict[str, tuple[Path, str]] = {}  # The path and hash of what those have imported.
-_folders: set[str] = set()  # Theirs, which were added to `sys.path`.
+_helpers: dict[str, tuple[Path, str]] = {}  # The path and hash of what they have imported.
+_folders: set[str] = set()  # The folders of those files, which were added to `sys.path`.
 
 
 def is_reference(name: str) -> bool:

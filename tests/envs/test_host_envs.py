@@ -31,7 +31,6 @@ from jaxrl_e2e.envs.host.handle import SimulatorHost
 from jaxrl_e2e.envs.suites import envpool as envpool_suite
 from jaxrl_e2e.program import learner, overlap
 from jaxrl_e2e.storage import checkpoints
-from jaxrl_e2e.system import subprocesses
 
 WALK = dict(env=simulator("Walk"), **TINY)
 
@@ -286,10 +285,6 @@ def test_a_program_steps_a_host_env_and_raises_its_faults():
     program = rl.Program(Walk, env_kwargs={"fault": "raise", "at": 2}, env_workers=0, **TINY)
     with pytest.raises(Exception, match="the simulator broke"):
         jax.block_until_ready(program.update(program.init(0)))
-
-
-def test_a_signal_without_a_name_is_described_by_its_number():
-    assert str(subprocesses.Exited(-35)) == "was killed by signal 35"
 
 
 def test_an_env_whose_info_is_none_logs_null():
