@@ -1,9 +1,7 @@
 """Where one device's Python envs run: in worker processes, or in this one."""
 
-import errno
 import itertools
 import os
-import shutil
 import sys
 import threading
 import time
@@ -186,16 +184,18 @@ def _request(process: subprocesses.Worker, byte: bytes) -> None:
 
 
 def _allocate(size: int) -> SharedMemory:
-    """Linux hands out more than /dev/shm holds, and kills the process that then writes there."""
+    memory = None
     try:
-        if sys.platform == "linux" and shutil.disk_usage("/dev/shm").free < size:
-            raise OSError(errno.ENOSPC, "/dev/shm is too small")
         memory = SharedMemory(create=True, size=size)
+        if sys.platform == "linux":  # Else a write to a full /dev/shm would kill with SIGBUS.
+            with open(f"/dev/shm/{memory.name}", "r+b") as file:
+                os.posix_fallocate(file.fileno(), 0, size)
+        return memory
     except OSError as error:
+        if memory:
+            memory.unlink()
         raise RunError(
-            f"Its workers need {formatting.readable_bytes(size)} of shared memory: "
+            f"Its workers need {formatting.readable_bytes(size)} of shared memory in /dev/shm: "
             f"{error.strerror}. Give a container more, as with `docker run --shm-size=1g`, or use "
             "--env_workers=0."
         ) from error
-    np.ndarray(size, np.uint8, memory.buf).fill(0)  # So the next pool sees this space as taken.
-    return memory

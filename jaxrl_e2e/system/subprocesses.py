@@ -224,7 +224,7 @@ def _kill(processes: Iterable[psutil.Process]) -> None:
 
 
 def _kill_worker(worker: psutil.Process) -> None:
-    """Its process group also has the orphans, to which no tree leads."""
+    """Kill its tree, and its process group, which also has the orphans that have left the tree."""
     _kill(_descendants_of(worker))
     with contextlib.suppress(OSError):
         os.killpg(worker.pid, signal.SIGKILL)

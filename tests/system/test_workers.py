@@ -1,14 +1,13 @@
 """Env workers and their shared memory, without a compiled program."""
 
 import contextlib
+import errno
 import os
-import shutil
 import subprocess
 import sys
 import time
 from multiprocessing.shared_memory import SharedMemory
 from pathlib import Path
-from types import SimpleNamespace
 
 import psutil
 import pytest
@@ -69,7 +68,10 @@ def test_the_shared_memory_loses_its_name_once_the_workers_have_it():
 
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux has /dev/shm")
 def test_too_little_shared_memory_is_one_message(monkeypatch):
-    monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=10))
+    def full(*_):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setattr(os, "posix_fallocate", full)
     with pytest.raises(rl.RunError, match="need 256 B of shared memory.*--shm-size"):
         open_pool()
 
