@@ -252,3 +252,13 @@ def test_each_worker_sees_only_its_own_accelerators(monkeypatch):
     assert [one.environment["CUDA_VISIBLE_DEVICES"] for one in allocated] == ["4,5", "6,7"]
     allocated = workers.allocate(Options(device_ids=(1, 3)), None, "tpu", 4)
     assert json.dumps([one.environment["TPU_VISIBLE_CHIPS"] for one in allocated]) == '["1", "3"]'
+
+
+@pytest.mark.slow
+def test_sigterm_to_a_search_reaches_the_trial_of_its_worker():
+    Path("faults").write_text("hang")
+    process = launch("search", **FLAGS)
+    wait_for(Path("hanging").exists, process)
+    process.terminate()
+    assert finish(process, 30)[0] == 75
+    assert summary("s/trials/0")["reason"] == "SIGTERM"
