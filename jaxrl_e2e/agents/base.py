@@ -385,7 +385,8 @@ class Agent:
             data: A named tuple of arrays [T, N, ...], with a field `valid`.
             shard: As `prepare` got it.
         """
-        return minibatches.epochs(minibatches.checked(self, data), shard, 1, 1, True, False)
+        data = minibatches.checked(self, data)
+        return minibatches.epochs(data, shard, num_epochs=1, num_minibatches=1, keep_sequences=True)
 
     def loss(self, model: Model, params: Tree, batch: Tree) -> tuple[Array, Diagnostics]:
         """The loss of each sample. Override it to change the algorithm.

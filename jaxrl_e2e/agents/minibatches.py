@@ -28,12 +28,7 @@ def checked(agent: object, data: Tree) -> Tree:
 
 
 def epochs(
-    data: Tree,
-    shard: Shard,
-    num_epochs: int,
-    num_minibatches: int,
-    keep_sequences: bool,
-    shuffle_slots: bool,
+    data: Tree, shard: Shard, *, num_epochs: int, num_minibatches: int, keep_sequences: bool
 ) -> Minibatches:
     """Minibatches that take every sample once per epoch.
 
@@ -46,7 +41,6 @@ def epochs(
         num_epochs: Passes over the data.
         num_minibatches: Per pass.
         keep_sequences: Whether a sample is a slot's whole rollout, rather than one step.
-        shuffle_slots: Whether to vary which minibatches a slot goes to, if it cannot be in all.
     """
     length, slots = data.valid.shape
     if keep_sequences:
@@ -55,7 +49,7 @@ def epochs(
         data = _as_columns(data)
         times = jax.vmap(lambda key: _permutations(key, num_epochs, length), out_axes=1)(shard.keys)
         indices = (times * slots + jnp.arange(slots)[:, None]).reshape(num_epochs, -1)
-    if length % num_minibatches and shuffle_slots:
+    if length % num_minibatches:  # A slot cannot be in all minibatches alike.
         return Minibatches(data, _split_in_random_order(indices, num_minibatches, shard, length))
     return Minibatches(data, _split_in_turn(indices, num_minibatches, shard.first_slot * length))
 

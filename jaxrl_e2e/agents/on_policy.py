@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jaxrl_e2e import backend
 from jaxrl_e2e.agents import minibatches
 from jaxrl_e2e.agents.base import Agent
-from jaxrl_e2e.core import revisions, spaces
+from jaxrl_e2e.core import spaces
 from jaxrl_e2e.core.settings import setting
 from jaxrl_e2e.core.types import Array, Env, Minibatches, Shard, Trajectory, Tree
 from jaxrl_e2e.system.errors import UsageError
@@ -101,7 +101,10 @@ class OnPolicyAgent(Agent):
 
     def make_minibatches(self, data: Tree, shard: Shard) -> Minibatches:
         assert self.num_minibatches is not None
-        data, shuffles = minibatches.checked(self, data), self.revision >= revisions.SHUFFLED_SLOTS
         return minibatches.epochs(
-            data, shard, self.num_epochs, self.num_minibatches, self.needs_sequences, shuffles
+            minibatches.checked(self, data),
+            shard,
+            num_epochs=self.num_epochs,
+            num_minibatches=self.num_minibatches,
+            keep_sequences=self.needs_sequences,
         )
