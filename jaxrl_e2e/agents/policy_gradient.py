@@ -7,8 +7,6 @@ import jax.numpy as jnp
 
 from jaxrl_e2e import backend
 from jaxrl_e2e.agents.on_policy import OnPolicyAgent
-from jaxrl_e2e.backend import tuning
-from jaxrl_e2e.core import revisions
 from jaxrl_e2e.core.settings import setting
 from jaxrl_e2e.core.types import Array, Env, Inputs, Trajectory, Tree
 from jaxrl_e2e.networks.actor_critic import ActorCritic
@@ -63,7 +61,7 @@ class PolicyGradient(OnPolicyAgent):
     def act(
         self, model: Model, params: Tree, inputs: Inputs, noise: Tree
     ) -> tuple[Array, Tree, Tree]:
-        skips_value = self._defers_values(model) and not self.policy_lag
+        skips_value = self._defers_values(model)
         out = model.apply(params, inputs, False) if skips_value else model(params, inputs)
         record = out.logits, None if skips_value else out.value
         return model.head.sample(out.logits, noise), record, out.memory
@@ -90,11 +88,9 @@ class PolicyGradient(OnPolicyAgent):
     def _defers_values(self, model: Model) -> bool:
         """Whether the critic runs after the rollout, which is faster and gives the same values.
 
-        At lag 1 the weights have changed by then, so only runs of revision 0 do that.
+        At lag 1 the weights have changed by then, so the values would differ.
         """
         is_dense = isinstance(model.network, ActorCritic) and self.network == "mlp"
-        if not is_dense or self.memory != "none" or self.shared_torso:
+        if not is_dense or self.memory != "none" or self.shared_torso or self.policy_lag:
             return False
-        if self.policy_lag:
-            return self.revision < revisions.ACTING_CRITIC and self.num_envs <= tuning.FEW_ENVS
         return backend.tuning_for(model.architecture.platform).defers_values(self.num_envs)

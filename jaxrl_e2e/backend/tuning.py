@@ -14,7 +14,6 @@ from jax.experimental import io_callback
 from jaxrl_e2e.backend.mesh import MeshAxes
 from jaxrl_e2e.core.types import Array, Tree
 
-FEW_ENVS = 16  # Runs of revision 0 at lag 1 depend on this threshold for their results.
 CompilerOptions = dict[str, Any]
 HostFunction = Callable[..., Sequence[np.ndarray]]
 
@@ -109,7 +108,7 @@ class Tuning:
 
     def defers_values(self, num_envs: int) -> bool:
         """Whether a dense, separate critic runs once on a whole rollout, and not at every step."""
-        return num_envs <= FEW_ENVS
+        return num_envs <= 16
 
     def dense_product(self, x: Array, kernel: Array, *args: Any, **kwargs: Any) -> Array:
         """`lax.dot_general`, as a dense layer calls it: on [..., in] and [in, out]."""
