@@ -254,9 +254,7 @@ class _StandardDeviceEnv(StandardEnv):
             self.member_params = inner._variation.by_member
             self.given_params = {**self.given_params, **inner._variation.as_given()}
         super().__init__(inner, options)
-        self.has_costly_reset = options.revision >= revisions.RESET_STOCK and resets.is_costly(
-            inner
-        )
+        self.has_costly_reset = resets.is_costly(inner)
 
     def reset(
         self, keys: Array, index: Array | None = None, num_pools: int = 1, params: Tree = None

@@ -32,16 +32,11 @@ def test_it_is_drawn_once_in_a_rollout_in_which_each_env_ends_once():
 
 
 @pytest.mark.parametrize(
-    ("env", "revision", "is_costly"),
-    [
-        ("Breakout-MinAtar", 1, False),
-        ("navix/Navix-Empty-5x5-v0", 1, True),
-        (Maze, 1, True),
-        (Maze, 0, False),
-    ],
+    ("env", "is_costly"),
+    [("Breakout-MinAtar", False), ("navix/Navix-Empty-5x5-v0", True), (Maze, True)],
 )
-def test_which_resets_are_costly(env, revision, is_costly):
-    assert make_env(env, revision=revision).has_costly_reset == is_costly
+def test_which_resets_are_costly(env, is_costly):
+    assert make_env(env).has_costly_reset == is_costly
 
 
 def test_a_resume_is_exact_and_evaluation_plays():
