@@ -24,6 +24,7 @@ class Batch(NamedTuple):
         advantage: [L, B]
         target: [L, B] For the value.
         valid: [L, B] False for resets and padding.
+        value: [L, B] The critic's value before the update. None without `value_clip`.
     """
 
     inputs: Inputs
@@ -32,18 +33,7 @@ class Batch(NamedTuple):
     advantage: Array
     target: Array
     valid: Array
-
-
-class BatchWithValue(NamedTuple):
-    """For `value_clip`: a `Batch`, and the values [L, B] from before the update."""
-
-    inputs: Inputs
-    action: Array
-    log_prob: Array
-    advantage: Array
-    target: Array
-    valid: Array
-    value: Array
+    value: Array | None = None
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -96,11 +86,18 @@ class PPO(PolicyGradient):
         )
         if self.normalize_advantage:
             advantage = (advantage - mean[0]) / (jnp.sqrt(variance[0]) + 1e-8)
-        batch = Batch(trajectory.inputs, trajectory.action, log_prob, advantage, target, valid)
-        data = batch if self.value_clip is None else BatchWithValue(*batch, values[:-1])
-        return self.make_minibatches(data, shard), returns.explained_variance(variance)
+        batch = Batch(
+            inputs=trajectory.inputs,
+            action=trajectory.action,
+            log_prob=log_prob,
+            advantage=advantage,
+            target=target,
+            valid=valid,
+            value=None if self.value_clip is None else values[:-1],
+        )
+        return self.make_minibatches(batch, shard), returns.explained_variance(variance)
 
-    def loss(self, model: Model, params: Tree, batch: Tree) -> tuple[Array, Diagnostics]:
+    def loss(self, model: Model, params: Tree, batch: Batch) -> tuple[Array, Diagnostics]:
         policy, value = model.policy_and_value(params, batch.inputs)
         log_ratio = policy.log_prob(batch.action) - batch.log_prob
         ratio = jnp.exp(jnp.where(batch.valid, log_ratio, 0.0))
@@ -108,6 +105,7 @@ class PPO(PolicyGradient):
         policy_loss = -jnp.minimum(ratio * batch.advantage, clipped * batch.advantage)  # Eq. 7.
         value_loss = 0.5 * (value - batch.target) ** 2
         if (limit := self.value_clip) is not None:
+            assert batch.value is not None
             near = jnp.clip(value, batch.value - limit, batch.value + limit)
             near = jnp.where(limit > 0, near, value)
             value_loss = jnp.maximum(value_loss, 0.5 * (near - batch.target) ** 2)

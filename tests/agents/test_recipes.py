@@ -83,7 +83,7 @@ def test_value_clipping_on_paper():
             return distrax.Categorical(jnp.zeros((3, 2))), jnp.array([2.0, 0.1, -1])
 
     zeros, target = jnp.zeros(3), jnp.full(3, 3.0)
-    batch = ppo.BatchWithValue(None, jnp.int32(zeros), zeros, zeros, target, True, zeros)
+    batch = ppo.Batch(None, jnp.int32(zeros), zeros, zeros, target, True, zeros)
     loss = rl.PPO(value_clip=0.5).loss(Fixed(), None, batch)[1]["value_loss"]
     np.testing.assert_allclose(loss, 0.5 * np.square([2.5, 2.9, 4]), rtol=1e-6)
 
