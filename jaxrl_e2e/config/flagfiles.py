@@ -1,7 +1,7 @@
 """Command lines and flagfiles, read by absl into text by setting name."""
 
-import codecs
 import itertools
+import json
 import re
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
@@ -14,6 +14,7 @@ from jaxrl_e2e.system.errors import UsageError
 BESIDE = "{flagfile}.npz"  # As --init_from: the file of that ending beside the flagfile.
 _STRING = r'"(?:\\.|[^"\\])*+"'  # As in JSON. A # inside one starts no comment.
 _LINE_END = r"(?:\s+#.*|\s+\\)?"  # A comment, or the backslash of a command pasted from a shell.
+_UNDECODED = "\N{REPLACEMENT CHARACTER}"
 _PLAIN = str.maketrans(
     {"\u00a0": " ", "\u200b": "", "\ufeff": "", "\u2212": "-"} | dict.fromkeys("“”", '"')
 )
@@ -50,11 +51,7 @@ def read(path: Path) -> list[str]:
         raw = path.read_bytes()
     except OSError as error:
         raise UsageError(f"The flagfile {path} cannot be read: {error.strerror}.") from error
-    wide = raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    try:
-        text = raw.decode("utf-16" if wide else "utf-8")
-    except UnicodeDecodeError:
-        text = raw.decode("cp1252", errors="replace")
+    text = raw.decode(json.detect_encoding(raw), errors="replace")  # A comment may hold anything.
     arguments = []
     for number, line in enumerate(text.translate(_PLAIN).replace("\x1a", "").splitlines(), 1):
         line = line.strip()
@@ -62,6 +59,8 @@ def read(path: Path) -> list[str]:
             continue
         match = re.fullmatch(r"(--?\w+)(?:\s*=(.*)|(\s.*))?", line)
         value, is_quoted = _value_in(match[2] or match[3] or "") if match else ("", False)
+        if _UNDECODED in (value if match else line):
+            raise UsageError(f"{path}, line {number} is not UTF-8 text. Save the file as UTF-8.")
         if not match or (not is_quoted and re.search(r"(^|\s)--\w+", re.sub(_STRING, "", value))):
             raise UsageError(f"{path}, line {number}: expected one --flag=value, not {line!r:.80}.")
         has_value = match[2] is not None or value or is_quoted

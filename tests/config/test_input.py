@@ -136,10 +136,10 @@ def test_counts(text):
 @pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
 def test_flagfiles_as_people_save_them(encoding, newline):
     lines = [
-        "  --env = CartPole-v1\u00a0",
+        "  --env = CartPole-v1" + "\u00a0" * (encoding != "cp1252"),
         "# Zoë's settings",
         "",
-        "\t--gamma 0.9, 0.99  # a sweep",
+        "\t--gamma 0.9, 0.99  # Zoë's sweep",
         """--env_kwargs='{"gravity": 5}' \\""",
         "--flagfile=inner.flags",
     ]
@@ -166,6 +166,13 @@ def test_flagfiles_as_people_save_them(encoding, newline):
 def test_a_flagfile_that_cannot_be_read_names_the_place(text, words):
     Path("f").write_text(text)
     with pytest.raises(rl.UsageError, match=words):
+        flagfiles.expand(["--flagfile=f"])
+
+
+@pytest.mark.parametrize("raw", ["--label=Zoë".encode("cp1252"), b"\x89PNG\r\n"])
+def test_a_flag_that_is_not_text_says_how_to_save_it(raw):
+    Path("f").write_bytes(raw)
+    with pytest.raises(rl.UsageError, match="line 1 is not UTF-8 text. Save the file as UTF-8"):
         flagfiles.expand(["--flagfile=f"])
 
 
