@@ -4,8 +4,6 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
-from jaxrl_e2e.core import revisions
-
 
 @dataclasses.dataclass(frozen=True)
 class EnvOptions:
@@ -14,7 +12,8 @@ class EnvOptions:
     Attributes:
         kwargs: For its constructor; with gymnax, also for its parameters.
         params: Some of an on-device env's parameters by name, or gymnax's own object.
-        overriding_params: The names of those that were given later than `kwargs`, and so win.
+        given_kwargs: The names of the `kwargs` that the user has just given, and no run stored.
+        given_params: The part of `params` that the user has just given. It outranks `kwargs`.
         info_keys: The keys of its `info` to log.
         agent_index: Whether each agent observes its own index.
         mask_actions: Whether its action mask is used, if it has one.
@@ -34,12 +33,14 @@ class EnvOptions:
         seed: The run's, for a simulator that takes one only as it starts.
         platform: That of the program which the env joins.
         timeout: Seconds that a step or a reset of a Python env may take.
-        revision: That of the run.
+        correct_spaces: Whether mistakes in the spaces of Navix and EnvPool are corrected.
+        enforce_time_limit: Whether `DeviceEnv.time_limit` truncates episodes.
     """
 
     kwargs: Mapping[str, object] = dataclasses.field(default_factory=dict)
     params: Any = None
-    overriding_params: tuple[str, ...] = ()
+    given_kwargs: tuple[str, ...] = ()
+    given_params: Any = None
     info_keys: tuple[str, ...] = ()
     agent_index: bool = False
     mask_actions: bool = True
@@ -58,4 +59,10 @@ class EnvOptions:
     seed: int = 0
     platform: str = "cpu"
     timeout: float = 300.0
-    revision: int = revisions.CURRENT
+    correct_spaces: bool = True
+    enforce_time_limit: bool = True
+
+    @property
+    def overriding_params(self) -> tuple[str, ...]:
+        """The names of the parameters that outrank `kwargs`."""
+        return tuple(self.given_params) if isinstance(self.given_params, Mapping) else ()

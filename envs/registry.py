@@ -67,7 +67,7 @@ SUITES = {
 
 
 def make(env: object, options: EnvOptions | None = None) -> StandardEnv:
-    """Open an env from its name, a factory or an instance."""
+    """Open an env from its name, a factory or an instance, and refuse what is given in vain."""
     name, options = full_name(env), options or EnvOptions()
     kwargs = dict(options.kwargs)
     options = dataclasses.replace(options, kwargs=references.expand(kwargs))
@@ -79,13 +79,16 @@ def make(env: object, options: EnvOptions | None = None) -> StandardEnv:
             inner = SUITES[prefix].make(bare, options)
         else:
             inner = adapters.adapt(name if isinstance(env, str) else env, name, options)
-        return teams.with_teams(inner, options)
+        opened = teams.with_teams(inner, options)
     except (UsageError, RunError):
         raise
     except (Exception, SystemExit) as error:
         given = f" with the arguments {kwargs}" if kwargs else ""
         why = usercode.summarize(error)
         raise UsageError(f"The env {name} cannot be built{given}: {why}") from error
+    if options.given_kwargs or options.given_params is not None:
+        opened.check_given(options.given_kwargs, options.given_params)
+    return opened
 
 
 def full_name(env: object, stored: str | None = None) -> str:

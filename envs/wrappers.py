@@ -12,7 +12,7 @@ import numpy as np
 from jax.typing import DTypeLike
 
 from jaxrl_e2e.agents.checks import strongly_typed
-from jaxrl_e2e.core import masks, revisions, spaces
+from jaxrl_e2e.core import masks, spaces
 from jaxrl_e2e.core.types import Array, Env, PerSlot, ProgramEnv, TimeStep, Tree
 from jaxrl_e2e.envs import effects, repeat, resets
 from jaxrl_e2e.envs import params as env_params
@@ -316,7 +316,7 @@ def standardize(env: Env, options: EnvOptions) -> StandardEnv:
         info_keys += tuple(ACHIEVEMENT + name for name in env._achievements)
         info_keys += tuple(faults.INFO_PREFIX + name for name in env._faults)
         env = copy.copy(env)  # The user may pass one instance to several runs.
-        env._applies_time_limit &= options.revision >= revisions.ENFORCED_TIME_LIMIT
+        env._applies_time_limit &= options.enforce_time_limit
         if options.params and not isinstance(env, GymnaxEnv):
             env = _with_given_params(env, options.params)
     env.info_keys = info_keys

@@ -11,8 +11,7 @@ import statistics
 from typing import cast
 
 from jaxrl_e2e.backend import devices
-from jaxrl_e2e.config import resolve
-from jaxrl_e2e.config.options import Options
+from jaxrl_e2e.config.options import Options, env_options
 from jaxrl_e2e.core import settings
 from jaxrl_e2e.core.settings import setting
 from jaxrl_e2e.envs import check
@@ -51,9 +50,8 @@ def main(arguments: list[str]) -> int:
 
 
 def _check(options: Options, flags: Check) -> int:
-    env = envs.make(options.env, resolve.env_options(options))
+    env = envs.make(options.env, env_options(options, given=options))
     with contextlib.closing(env):
-        env.check_given(options.env_kwargs or (), options.env_params)
         env.check_masks()
         for team in env.teams or [None]:
             _check_team(env, team, options, flags)

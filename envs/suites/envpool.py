@@ -14,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxrl_e2e.backend.tuning import HostFunction
-from jaxrl_e2e.core import masks, revisions, spaces
+from jaxrl_e2e.core import masks, spaces
 from jaxrl_e2e.core.types import Array, TimeStep
 from jaxrl_e2e.envs.host.bridge import HostBridge, HostState
 from jaxrl_e2e.envs.host.buffers import Buffers, Column, Layout
@@ -63,7 +63,7 @@ def _without_precision_warnings() -> Iterator[None]:
 @_without_precision_warnings()
 def make(name: str, options: EnvOptions) -> HostBridge:
     envpool, atari = require("envpool", "envpool"), family(name) == "atari"
-    corrected, info_keys = options.revision >= revisions.SUITE_SPACES, options.info_keys
+    corrected, info_keys = options.correct_spaces, options.info_keys
     if corrected and "AutoReset" in name:
         raise UsageError(
             f"envpool/{name} resets in the step that ends an episode, which hides the final "

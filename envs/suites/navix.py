@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxrl_e2e.core import revisions, spaces
+from jaxrl_e2e.core import spaces
 from jaxrl_e2e.core.types import Array, TimeStep, Tree
 from jaxrl_e2e.envs.device import DeviceEnv
 from jaxrl_e2e.envs.options import EnvOptions
@@ -39,7 +39,7 @@ class NavixEnv(DeviceEnv):
         example = jax.eval_shape(lambda: env.reset(jax.random.PRNGKey(0)).observation)
         self.observation_space = spaces.Box(0, 255, example.shape, example.dtype)
         has_codes = np.max(space.maximum) < _SYMBOLS  # Kinds of thing, which have no order.
-        if options.revision >= revisions.SUITE_SPACES:  # This view declares 256 values.
+        if options.correct_spaces:  # This view declares 256 values.
             has_codes |= getattr(env.observation_fn, "__name__", "") == "symbolic_first_person"
         if has_codes:
             self.observation_space = spaces.Discrete(np.full(example.shape, _SYMBOLS), start=-1)

@@ -3,14 +3,14 @@
 import copy
 import dataclasses
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any, ClassVar, Self
 
 import flax.linen as nn
 import jax.numpy as jnp
 
-from jaxrl_e2e.agents import minibatches
-from jaxrl_e2e.core import revisions, schedules, settings, spaces
+from jaxrl_e2e.agents import minibatches, optimizers
+from jaxrl_e2e.core import settings, spaces
 from jaxrl_e2e.core.settings import setting
 from jaxrl_e2e.core.types import (
     Array,
@@ -23,16 +23,14 @@ from jaxrl_e2e.core.types import (
     Trajectory,
     Tree,
 )
-from jaxrl_e2e.networks import images, memory, torsos
+from jaxrl_e2e.networks import memory, selection, torsos
 from jaxrl_e2e.networks.heads import Head, head_for
 from jaxrl_e2e.networks.model import Model
 from jaxrl_e2e.system import usercode
-from jaxrl_e2e.system.errors import UsageError, refuse_unknown, unknown
+from jaxrl_e2e.system.errors import UsageError, refuse_unknown
 
 Diagnostics = dict[str, Array]
 PER_SLOT = "per_slot"  # The entry of an agent's state of which every slot has its own.
-_PRIVILEGED = ("privileged_state", spaces.WORLD_KEY)
-_DECAYS = {"adamw": 1e-4, "muon": 0.0}  # The optimisers with weight decay, and optax's default.
 _rollout = functools.partial(setting, group="Rollout")
 _update = functools.partial(setting, group="Update")
 _normalizers = functools.partial(setting, group="Normalisers")
@@ -49,7 +47,7 @@ class Agent:
     Attributes:
         name: What `--agent` takes for a built-in agent.
         given: The fields that were passed explicitly, rather than left at their defaults.
-        revision: The version of behaviour that the run started with, and keeps on a resume.
+        is_resumed: Whether its settings come from a stored run.
         starts_trained: Whether its first weights come from `--init_from`.
         has_critic: Whether a part of the network can make use of `critic_obs`.
         takes_turns: Whether its returns change their sign when the move passes to the opponent.
@@ -57,7 +55,7 @@ class Agent:
 
     name: ClassVar[str]
     given: ClassVar[frozenset[str]]
-    revision: ClassVar[int] = revisions.CURRENT
+    is_resumed: ClassVar[bool] = False
     starts_trained: ClassVar[bool] = False
     has_critic: ClassVar[bool] = True
     takes_turns: ClassVar[bool] = False
@@ -127,6 +125,9 @@ class Agent:
         "Of hidden layers. If unset: tanh for mlp, else relu.",
         choices=tuple(torsos.ACTIVATIONS),
     )
+    convolve_stacks: bool = _network(
+        True, "Convolve an observation with four axes, as a stack of images."
+    )
     layer_norm: bool = _network(False, "Apply layer normalisation before each activation.")
     memory: str = _network("none", "A recurrent layer.", choices=tuple(memory.WIDTHS))
     memory_size: int = _network(64, "Units of the recurrent layer.", low=1, high=2**16)
@@ -174,10 +175,9 @@ class Agent:
         Returns:
             The result of `super().resolve(env)`, perhaps with other fields by `replace`.
         """
-        if self.revision >= revisions.CHECKED_CHOICES:  # A subclass may have declared others.
-            for name, built_in in settings.describe(Agent).items():
-                if built_in.choices:
-                    built_in.read(getattr(self, name))
+        for name, built_in in settings.describe(Agent).items():
+            if built_in.choices:  # A subclass may have declared others.
+                built_in.read(getattr(self, name))
         if env.has_turns and not self.takes_turns:
             raise UsageError(
                 f"{type(self).__name__}'s targets do not change their sign when the move passes to "
@@ -190,9 +190,14 @@ class Agent:
                 + (f"--rollout_length={length}" if self.rollout_length else "a whole number")
                 + f". Use --batch_size={max(length, 1) * self.num_envs}, or change --num_envs."
             )
-        critic_obs = self._resolve_critic_obs(env.observation_space)
-        network = self._resolve_network(env.observation_space)
-        sizes = torsos.HIDDEN_SIZES.get(network, ())
+        if self.critic_obs and not self.has_critic and "critic_obs" in self.given:
+            raise UsageError(
+                f"{type(self).__name__} acts by its action values, so it has no separate critic. "
+                "Use --drop_obs in place of --critic_obs, or --agent=ppo, impala or sac."
+            )
+        critic_obs = selection.choose_critic_obs(self.critic_obs, env.observation_space)
+        network = selection.choose_network(self.network, env.observation_space)
+        sizes = torsos.HIDDEN_SIZES.get(network, ()) if isinstance(network, str) else ()
         return self.replace(
             rollout_length=length,
             batch_size=length * self.num_envs,
@@ -200,62 +205,8 @@ class Agent:
             hidden_sizes=sizes if self.hidden_sizes is None else self.hidden_sizes,
             activation=self.activation or ("tanh" if network == "mlp" else "relu"),
             critic_obs=critic_obs,
-            **self._resolve_optimizer(),
+            **optimizers.resolve(self),
         )
-
-    def _resolve_optimizer(self) -> dict[str, object]:
-        if not isinstance(self.optimizer, str) and not callable(self.optimizer):
-            raise UsageError(
-                "optimizer takes a function of the learning rate, such as optax.lion or "
-                "lambda rate: optax.adamw(rate, b2=0.95), and not the transformation itself."
-            )
-        decay = _DECAYS.get(self.optimizer) if isinstance(self.optimizer, str) else None
-        if decay is None and self.weight_decay and "weight_decay" in self.given:
-            raise UsageError("--weight_decay needs --optimizer=adamw or muon.")
-        if self.lr_schedule == "adaptive" and self.kl_target is None:
-            raise UsageError("--lr_schedule=adaptive needs PPO, with a --target_kl such as 0.01.")
-        if self.weight_decay is not None:
-            decay = self.weight_decay
-        rates = (
-            self.learning_rate if isinstance(self.learning_rate, tuple) else [self.learning_rate]
-        )
-        if not any(map(schedules.is_schedule, rates)):
-            return {"weight_decay": decay}
-        if "lr_schedule" in self.given and self.lr_schedule != "constant":
-            raise UsageError(
-                f"--learning_rate has a schedule, so leave out --lr_schedule={self.lr_schedule}."
-            )
-        return {"weight_decay": decay, "lr_schedule": "constant"}
-
-    def _resolve_critic_obs(self, space: spaces.Space) -> tuple[str, ...]:
-        if self.critic_obs is None:
-            present = spaces.part_names(space)
-            found = tuple(key for key in _PRIVILEGED if critic_paths(space, [key])[0] in present)
-            is_usable = spaces.without(space, critic_paths(space, found))
-            return found if is_usable and self.revision >= revisions.CRITIC_OBS else ()
-        if self.critic_obs and not self.has_critic and "critic_obs" in self.given:
-            raise UsageError(
-                f"{type(self).__name__} acts by its action values, so it has no separate critic. "
-                "Use --drop_obs in place of --critic_obs, or --agent=ppo, impala or sac."
-            )
-        spaces.check_parts("critic_obs", space, critic_paths(space, self.critic_obs))
-        return self.critic_obs
-
-    def _resolve_network(self, space: spaces.Space) -> Any:
-        network = self.network
-        if network == "auto":
-            return torsos.fitting_network(space)
-        if not isinstance(network, str) or usercode.is_users(network):
-            return network
-        if network not in torsos.HIDDEN_SIZES:
-            raise unknown("network", network, ["auto", *torsos.HIDDEN_SIZES])
-        side = torsos.SMALLEST_IMAGE.get(network, 0)
-        if max(map(images.image_side, spaces.leaves(space))) < side:
-            raise UsageError(
-                f"--network={network} needs an image of at least {side}x{side}, but the "
-                f"observation is {space}. Use --network={torsos.fitting_network(space)}."
-            )
-        return network
 
     def model(
         self, observation_space: spaces.Space, action_space: spaces.ActionSpace, platform: str
@@ -273,18 +224,18 @@ class Agent:
         assert self.hidden_sizes is not None and self.activation is not None
         is_named = isinstance(self.network, str) and usercode.is_users(self.network)
         architecture = torsos.Architecture(
-            observation_space,
-            usercode.load(self.network) if is_named else self.network,
-            tuple(self.hidden_sizes),
-            self.activation,
-            self.layer_norm,
-            self.memory,
-            self.memory_size,
-            jnp.dtype(self.precision),
-            platform,
-            self.revision,
-            critic_paths(observation_space, self.critic_obs or ()),
-            self.scale_float_images,
+            observation_space=observation_space,
+            network=usercode.load(self.network) if is_named else self.network,
+            hidden_sizes=tuple(self.hidden_sizes),
+            activation=self.activation,
+            layer_norm=self.layer_norm,
+            memory=self.memory,
+            memory_size=self.memory_size,
+            dtype=jnp.dtype(self.precision),
+            platform=platform,
+            critic_obs=selection.critic_paths(observation_space, self.critic_obs or ()),
+            scale_float_images=self.scale_float_images,
+            convolve_stacks=self.convolve_stacks,
         )
         head = head_for(action_space, platform)
         network = self.build_network(architecture, head)
@@ -514,17 +465,3 @@ class Agent:
             The new buffer, which `prepare` sees as `shard.replay`.
         """
         return replay
-
-
-def critic_paths(space: spaces.Space, keys: Sequence[str]) -> tuple[str, ...]:
-    """Where these keys of the env's observation lie. `--agent_index` nests that a level down."""
-    names = spaces.part_names(space)
-    is_nested = "agent_index" in names
-    return tuple(
-        f"observation.{k}" if is_nested and f"observation.{k}" in names else k for k in keys
-    )
-
-
-def user_classes(cls: type) -> list[type]:
-    """A class and its ancestors, without those of this package."""
-    return [c for c in cls.__mro__ if not c.__module__.startswith("jaxrl_e2e.")]

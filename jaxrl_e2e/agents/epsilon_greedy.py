@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxrl_e2e.agents.base import Agent
-from jaxrl_e2e.core import spaces
+from jaxrl_e2e.core import schedules, settings, spaces
 from jaxrl_e2e.core.settings import setting
 from jaxrl_e2e.core.types import Array, Clock, Env, Inputs, Tree
 from jaxrl_e2e.networks.heads import DiscreteHead, Head
@@ -38,7 +38,12 @@ class EpsilonGreedy(Agent):
                 f"{self.name.upper()} needs one discrete action, but the env takes "
                 f"{env.action_space}. Use --agent={fitting}."
             )
-        return super().resolve(env)
+        agent = super().resolve(env)
+        if not self.starts_trained or self.is_resumed or "epsilon_start" in self.given:
+            return agent
+        # Trained weights need no exploration from scratch.
+        ends = schedules.to_arrays({"end": settings.swept(self.epsilon_end)})["end"]
+        return agent.replace(epsilon_start=float(str(ends.min())))
 
     def epsilon(self, clock: Clock) -> Array:
         """The probability of a random action, falling from `epsilon_start` to `epsilon_end`.

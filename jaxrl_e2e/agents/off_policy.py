@@ -10,7 +10,6 @@ from jaxrl_e2e import backend
 from jaxrl_e2e.agents import minibatches, step_replay
 from jaxrl_e2e.agents import replay as replay_buffer
 from jaxrl_e2e.agents.base import Agent, Diagnostics
-from jaxrl_e2e.core import revisions
 from jaxrl_e2e.core.settings import setting
 from jaxrl_e2e.core.types import Array, Clock, Env, Inputs, Minibatches, Shard, Trajectory, Tree
 from jaxrl_e2e.networks.model import Model
@@ -54,7 +53,7 @@ class OffPolicyAgent(Agent):
     def resolve(self, env: Env) -> Self:
         sized = self if self.rollout_length or self.batch_size else self.replace(rollout_length=8)
         size = self.minibatch_size or 256
-        depth = env.stack_depth if self.revision >= revisions.SHARED_FRAMES else 1
+        depth = env.stack_depth
         agent = Agent.resolve(sized, env).replace(minibatch_size=size, stack_depth=depth)
         if agent.model(env.observation_space, env.action_space, backend.PORTABLE).memory_width:
             raise UsageError(

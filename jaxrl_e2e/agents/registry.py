@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from jaxrl_e2e.agents.base import Agent, user_classes
+from jaxrl_e2e.agents.base import Agent
 from jaxrl_e2e.agents.dqn import DQN
 from jaxrl_e2e.agents.impala import IMPALA
 from jaxrl_e2e.agents.ppo import PPO
@@ -37,7 +37,8 @@ def find(agent: object) -> tuple[type[Agent], Values]:
     if found is cls and (missing := [name for name in fields if not fields[name].has_default]):
         raise UsageError(f"Give the field {cls.__name__}.{missing[0]} a default value.")
     inherited = settings.describe(AGENTS.get(base_of(cls), Agent))
-    overridden = [n for n in inherited if any(n in vars(c) for c in user_classes(cls))]
+    users = [c for c in cls.__mro__ if not c.__module__.startswith("jaxrl_e2e.")]
+    overridden = [name for name in inherited if any(name in vars(c) for c in users)]
     values = {name: getattr(cls, name) for name in overridden}
     if isinstance(found, Agent):
         values |= {name: getattr(found, name) for name in found.given}

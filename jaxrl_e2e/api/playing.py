@@ -10,7 +10,7 @@ from jaxrl_e2e.config.options import Options
 from jaxrl_e2e.core import settings
 from jaxrl_e2e.core.settings import Json, Setting
 from jaxrl_e2e.evaluation import evaluate as evaluating
-from jaxrl_e2e.evaluation import trained, transitions
+from jaxrl_e2e.evaluation import played_env, trained, transitions
 from jaxrl_e2e.evaluation.policy import Policy
 from jaxrl_e2e.storage import directory
 from jaxrl_e2e.system.errors import UsageError, refuse_unknown
@@ -85,14 +85,14 @@ def rollout(
     """
     if not isinstance(policy, Policy):
         raise UsageError("rl.rollout takes a policy, such as run.policy().")
-    if policy._run.teams:
+    if policy._run.team:
         raise UsageError("rl.rollout needs one policy for all agents. For teams, use rl.evaluate.")
     refuse_unknown("argument", flags, evaluating.TRAINING_FLAGS)
     steps = Setting("steps", int, False, None, low=1, high=_MOST_STEPS).read(steps)
     options = settings.make(Options, {"env_workers": 0, **flags, "env": env})
     with devices.use(options, is_guest=True):
         run = policy._current()
-        source, wrapped = evaluating.env_of(run, options)
+        source, wrapped = played_env.env_of(run, options)
         raw = dataclasses.replace(wrapped, action_repeat=1, frame_stack=1)
-        with contextlib.closing(evaluating.open_env(run, options, source, raw)) as opened:
+        with contextlib.closing(played_env.open_env(run, source, raw)) as opened:
             return transitions.collect(run, policy._member, opened, steps, greedy, options.seed)

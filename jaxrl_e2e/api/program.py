@@ -1,8 +1,6 @@
 """Training as pure functions."""
 
-import functools
 from collections.abc import Callable
-from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -13,11 +11,11 @@ from jaxrl_e2e.backend import devices
 from jaxrl_e2e.backend.rewrites import with_cpu_rewrites
 from jaxrl_e2e.config import resolve
 from jaxrl_e2e.config.options import OPERATIONAL
+from jaxrl_e2e.config.stored import StoredRun
 from jaxrl_e2e.core.types import Array, Tree
 from jaxrl_e2e.evaluation import trained
 from jaxrl_e2e.evaluation.policy import Policy
 from jaxrl_e2e.program.faults import FAULTS
-from jaxrl_e2e.storage import teams
 from jaxrl_e2e.storage.array_names import storable
 from jaxrl_e2e.system.errors import UsageError
 from jaxrl_e2e.training import build, init_from, weight_sources
@@ -108,12 +106,9 @@ class Program:
         arrays["step"] = np.full(config.num_members, int(done) * config.batch_size)
         env = None if isinstance(config.options.env, str) else config.options.env
         code = trained.Code(True, type(config.agent), config.agent.network, env)
-        stored = config.as_json | {"seed": int(members.seed[0])}
+        stored = StoredRun.of(config.as_json | {"seed": int(members.seed[0])})
         with devices.on_cpu():
-            team = teams.choose(stored, team)
-            rebuild = functools.partial(trained.from_code, Path(), code=code, platform="cpu")
-            run = trained.of_team(stored, arrays, team, rebuild)
-            return Policy(run, member)
+            return Policy(trained.from_arrays(stored, team, arrays, code, "cpu"), member)
 
     def close(self) -> None:
         """End a host env's simulators."""

@@ -9,7 +9,7 @@ from jaxrl_e2e.config.resolve import Request
 from jaxrl_e2e.core import ranges, settings
 from jaxrl_e2e.core.settings import Json
 from jaxrl_e2e.evaluation.policy import Policy
-from jaxrl_e2e.storage import directory, npz_notes, weights
+from jaxrl_e2e.storage import weights
 from jaxrl_e2e.system import usercode
 from jaxrl_e2e.training.weight_sources import Source
 
@@ -25,11 +25,9 @@ def of(**flags: object) -> Request:
         run = x._current()
         arrays = weights.of_member(run.arrays, x._member)
         name = f"{usercode.IN_MEMORY}Policy {weights.digest(arrays)}"
-        named[name] = Source(
-            arrays,
-            npz_notes.of_weights(run.config, run.arrays, x._member),
-            directory.trusts(run.folder, run.config, run.code.trust),
-        )
+        notes = weights.notes_of(run.stored, run.team, run.arrays, x._member)
+        is_own = run.stored.is_own if run.code.trust is None else run.code.trust
+        named[name] = Source(arrays, notes, is_own=is_own)
         return name
 
     if given is not None and not isinstance(given, str):

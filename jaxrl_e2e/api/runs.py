@@ -11,6 +11,7 @@ from jaxrl_e2e.evaluation.policy import Policy, load_policy
 from jaxrl_e2e.report import frame, runs, sources
 from jaxrl_e2e.storage import directory, metric_log
 from jaxrl_e2e.storage.bucket import paths as buckets
+from jaxrl_e2e.storage.runs import open_run
 from jaxrl_e2e.system import redaction
 from jaxrl_e2e.system.errors import require
 from jaxrl_e2e.system.streams import warn
@@ -57,7 +58,7 @@ class Run:
 
 
 def _read(folder: Path) -> tuple[Json, Json, list[Json]]:
-    config, summary = directory.read_config(folder), directory.read_summary(folder)
+    config, summary = open_run(folder).record, directory.read_summary(folder)
     if damage := metric_log.damage_of_run(folder, summary):
         warn(f"{damage} Those log points are left out. Restore it from a copy.")
     return (

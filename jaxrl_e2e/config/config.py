@@ -16,18 +16,16 @@ from jaxrl_e2e.agents.base import Agent
 from jaxrl_e2e.agents.on_policy import OnPolicyAgent
 from jaxrl_e2e.config.options import Options
 from jaxrl_e2e.config.sources import SourceFiles, digest, edited
-from jaxrl_e2e.core import revisions, schedules, settings, spaces
+from jaxrl_e2e.config.stored import FORMAT, StoredRun
+from jaxrl_e2e.core import schedules, settings, spaces
 from jaxrl_e2e.core.settings import Json
 from jaxrl_e2e.core.types import ENV_PREFIX
 from jaxrl_e2e.envs.registry import SUITES
 from jaxrl_e2e.envs.wrappers import StandardEnv
+from jaxrl_e2e.networks import selection
 from jaxrl_e2e.program.initial import MemberSettings
 from jaxrl_e2e.system.errors import UsageError
 
-# The keys of config.json that are not flags.
-METADATA = {"format", "revision", "versions", "hardware", "spaces", "sources", "base_agent"}
-METADATA |= {"own_network", "command", "evolution", "swept_params", "team_spaces", "descent"}
-METADATA |= {"source_files", "earlier_sources", "extended_timeline", "owner_signature"}
 _PACKAGES = ("jax", "jaxlib", "flax", "optax", "distrax", "gymnax", "orbax-checkpoint", "numpy")
 
 
@@ -41,14 +39,14 @@ class Config:
         env: Open, but not yet started.
         flags: Every flag's value, as JSON.
         from_preset: The flags whose values the preset set.
-        stored: The config.json of the run that is being resumed, or None.
+        stored: The run that is being resumed, or None.
         sources: Hashes of the user's code and objects.
         source_files: For each of those, the hashes of the user's files that it is made of.
         original_note: What to say if the env's name has chosen a reimplementation.
         preset_note: What to say if the platform has chosen the preset.
         evolution: For a population, its settings, as JSON.
         initial_hyper: For a population, each member's first value of the floats that have a range.
-        given_weights: As in `Request`.
+        given_weights: The sources of its first weights that have been read, by name.
         inherited: The values that come from the source of its first weights.
         extension: The timeline of its schedules, once `--total_steps` has been raised.
     """
@@ -58,7 +56,7 @@ class Config:
     env: StandardEnv
     flags: Json
     from_preset: Sequence[str]
-    stored: Json | None
+    stored: StoredRun | None
     sources: Mapping[str, str]
     source_files: SourceFiles
     original_note: str
@@ -158,8 +156,7 @@ class Config:
         env, cls = self.env, type(self.agent)
         packages = [*_PACKAGES, *{self.flags["env"].partition("/")[0]} & SUITES.keys()]
         metadata = {
-            "format": revisions.FORMAT,
-            "revision": self.agent.revision,
+            "format": FORMAT,
             "versions": {"jaxrl-e2e": jaxrl_e2e.__version__}
             | {name: importlib.metadata.version(name) for name in packages},
             "spaces": self._spaces_of(env.scored),
@@ -170,24 +167,30 @@ class Config:
         }
         if earlier := self._earlier_sources():
             metadata["earlier_sources"] = earlier
+        if self.stored and self.stored.descent:
+            metadata["descent"] = self.stored.descent
         if self.extension:
             metadata["extended_timeline"] = self.extension._asdict()
         if env.member_params:
             metadata["swept_params"] = list(env.member_params)
         if env.teams:
             metadata["team_spaces"] = {name: self._spaces_of(x) for name, x in env.teams.items()}
-        population = (
-            {"command": self.command, "evolution": self.evolution} if self.evolution else {}
-        )
-        return metadata | self.flags | population
+        if self.evolution:
+            metadata |= {"command": self.command, "evolution": self.evolution}
+        return metadata | self.flags
+
+    @functools.cached_property
+    def as_stored(self) -> StoredRun:
+        """The run as it would be read back, but with no folder."""
+        return StoredRun.of(self.as_json)
 
     def _earlier_sources(self) -> list[str]:
         """A digest of each version of the user's code that the run has since left behind."""
         if self.stored is None:
             return []
-        before = self.stored["source_files"]
+        before = self.stored.source_files
         is_edited = bool(edited(before, self.source_files))
-        return self.stored.get("earlier_sources", []) + [digest(before)] * is_edited
+        return [*self.stored.earlier_sources, *[digest(before)] * is_edited]
 
     def _spaces_of(self, env: Any) -> Json:
         stored = {
@@ -203,12 +206,12 @@ class Config:
 def hyper_of(agent: Agent) -> dict[str, tuple[schedules.Float, ...]]:
     described = settings.describe(type(agent))
     values = {name: getattr(agent, name) for name in described if described[name].sweepable}
-    return {n: x if isinstance(x, tuple) else (x,) for n, x in values.items() if x is not None}
+    return {name: settings.swept(x) for name, x in values.items() if x is not None}
 
 
 def _check_privileged(agent: Agent, env: StandardEnv) -> None:
     """All teams hide the same parts from their actors."""
-    own = agent.replace(critic_obs=None)._resolve_critic_obs(env.observation_space)
+    own = selection.choose_critic_obs(None, env.observation_space)
     if shown := [key for key in own if key not in (agent.critic_obs or ())]:
         raise UsageError(
             f"Only this team's observation has {shown[0]}, so its actor would see that. Give every "

@@ -6,10 +6,11 @@ from typing import Any
 
 import jax
 
-from jaxrl_e2e.backend import targets, xla_options
+from jaxrl_e2e.backend import resources, targets, xla_options
 from jaxrl_e2e.backend.placement import Placement
 from jaxrl_e2e.backend.tuning import CompilerOptions
 from jaxrl_e2e.core.settings import Json, setting
+from jaxrl_e2e.envs.options import EnvOptions
 
 _what = functools.partial(setting, group="What to train")
 _logs = functools.partial(setting, group="Logs and checkpoints")
@@ -47,6 +48,8 @@ class Options(Invocation):
     drop_obs: tuple[str, ...] = _what((), "Parts of a dict or tuple observation to leave out.")
     stagger_starts: bool = _what(False, "Spread the envs over their time limit before training.")
     mask_actions: bool = _what(True, "Use the env's action mask, if it has one.")
+    correct_spaces: bool = _what(True, "Correct the spaces and masks of Navix and EnvPool.")
+    enforce_time_limit: bool = _what(True, "Truncate episodes at a DeviceEnv's time_limit.")
     agent_index: bool = _what(False, "Show each agent its own index, and a player its seat.")
     central_critic: bool = _what(
         False,
@@ -134,6 +137,40 @@ def platform_of(options: Options) -> str:
     if options.target:
         return targets.platform_of(options.target)
     return options.platform or jax.default_backend()
+
+
+def env_options(options: Options, given: Options | None = None) -> EnvOptions:
+    """How a run opens its env.
+
+    Args:
+        options: All of its flags.
+        given: Those that the user has just given. The env refuses arguments that have no effect.
+    """
+    return EnvOptions(
+        kwargs=options.env_kwargs or {},
+        params=options.env_params,
+        given_kwargs=tuple(given.env_kwargs or ()) if given else (),
+        given_params=given.env_params if given else None,
+        info_keys=tuple(dict.fromkeys(options.log_info)),
+        agent_index=options.agent_index,
+        mask_actions=options.mask_actions,
+        action_repeat=options.action_repeat,
+        frame_stack=options.frame_stack,
+        drop_obs=options.drop_obs,
+        stagger_starts=options.stagger_starts,
+        central_critic=options.central_critic,
+        teams=options.teams or {},
+        team=options.team,
+        frozen_teams=tuple(options.frozen_teams or ()),
+        workers=resources.usable_cores() if options.env_workers is None else options.env_workers,
+        are_workers_given=options.env_workers is not None,
+        python=options.env_python or None,
+        seed=options.seed,
+        platform=platform_of(options),
+        timeout=options.env_timeout,
+        correct_spaces=options.correct_spaces,
+        enforce_time_limit=options.enforce_time_limit,
+    )
 
 
 def compiler_options(options: Options, platform: str) -> CompilerOptions:

@@ -12,17 +12,16 @@ from typing import Any, NamedTuple
 
 from jaxrl_e2e.agents import registry as agents
 from jaxrl_e2e.agents.base import Agent
-from jaxrl_e2e.agents.epsilon_greedy import EpsilonGreedy
-from jaxrl_e2e.backend import resources, xla_options
-from jaxrl_e2e.config import flagfiles, inheritance, presets, resume, sources, trust
-from jaxrl_e2e.config.config import METADATA, Config, hyper_of
-from jaxrl_e2e.config.options import PER_INVOCATION, Options, platform_of
-from jaxrl_e2e.core import revisions, schedules, settings
+from jaxrl_e2e.backend import xla_options
+from jaxrl_e2e.config import flagfiles, inheritance, presets, resume, sources
+from jaxrl_e2e.config.config import Config, hyper_of
+from jaxrl_e2e.config.options import Options, env_options, platform_of
+from jaxrl_e2e.config.stored import METADATA, StoredRun
+from jaxrl_e2e.core import schedules, settings
 from jaxrl_e2e.core.settings import Json, Values
 from jaxrl_e2e.core.spaces import WORLD_KEY
 from jaxrl_e2e.envs import adapters
 from jaxrl_e2e.envs import registry as envs
-from jaxrl_e2e.envs.options import EnvOptions
 from jaxrl_e2e.envs.suites import foreign
 from jaxrl_e2e.envs.wrappers import StandardEnv
 from jaxrl_e2e.system import locations, usercode
@@ -41,7 +40,7 @@ class Request(NamedTuple):
         values: Keywords, or the flags that are known without the agent.
         arguments: The rest of a command line, which must be the agent's flags.
         other_flags: The command's own, as suggestions for a misspelt one.
-        weights: Each `Policy` that `init_from` names, as a source of weights.
+        weights: Sources of first weights that have been read, such as a `Policy`, by name.
         inherited: The flags of the run that the first weights come from.
     """
 
@@ -60,7 +59,7 @@ class Given(NamedTuple):
         agent_class: Its class.
         agent_values: Its arguments, and the defaults that its subclass changes.
         values: The flags.
-        weights: As in `Request`.
+        weights: The sources of its first weights that have been read, by name.
         inherited: The values that decide what the first weights compute.
     """
 
@@ -72,13 +71,13 @@ class Given(NamedTuple):
     inherited: Values
 
 
-def read(request: Request, stored: Json | None = None) -> Given:
+def read(request: Request, stored: StoredRun | None = None) -> Given:
     """Find the agent, and then check all flags, which depend on it."""
     values = settings.read_all(Options, request.values)
     agent = values.get("agent")
     if not agent and stored:
-        agent = stored["agent"]
-        trust.require({"agent": agent}, (), values.get("run_dir"), values.get("trust_code"))
+        agent = stored.flags["agent"]
+        stored.require_trust({"agent": agent}, values.get("trust_code"))
     agent = agent or presets.load(values.get("preset") or presets.NONE).get("agent")
     agent = agent or request.inherited.get("agent", "ppo")
     cls, agent_values = agents.find(agent)
@@ -101,65 +100,44 @@ def read(request: Request, stored: Json | None = None) -> Given:
     return Given(agent, cls, agent_values, values, request.weights, inherited)
 
 
-def resolve(given: Given, stored: Json | None = None, fills_accelerator: bool = False) -> Config:
+def resolve(
+    given: Given, stored: StoredRun | None = None, fills_accelerator: bool = False
+) -> Config:
     """Layer the values, open the env, and refuse what cannot work or may not change.
 
     With `fills_accelerator`, a small run on one may get a larger preset than the default.
     """
+    explicit, cls = _explicit(given, stored), given.agent_class
+    env, note = None, ""
+    with envs.naming_the_original(explicit.get("env")):
+        if stored:
+            base = _stored_values(stored, explicit, cls)
+            if isinstance(explicit.get("env"), str):
+                explicit["env"] = envs.full_name(explicit["env"], stored.flags["env"])
+        else:
+            preset, env = _preset_values(given.inherited | explicit, cls)
+            if fills_accelerator and "preset" not in explicit:
+                preset, note = _preset_for_platform(preset, explicit, cls, env)
+            base = without_alternatives(preset, explicit)
+        config = _build(given, base, explicit, env, stored)
+        return dataclasses.replace(config, preset_note=note)
+
+
+def _explicit(given: Given, stored: StoredRun | None) -> Values:
+    """The values that the user has set, with names and paths that hold in any directory."""
     flags = dict(given.values, agent=agents.name_of(given.agent, given.agent_class))
     if isinstance(pair := flags.get("env"), tuple) and len(pair) == 2:
         flags["env"], flags["env_params"] = pair
     if "init_from" in flags:
         flags["init_from"] = tuple(map(locations.absolute, flags["init_from"]))
-    if python := flags.get("env_python"):
-        flags["env_python"] = (
-            os.path.abspath(os.path.expanduser(python)) if os.sep in python else python
-        )
-    if "env" in flags and flags.get("env_python", (stored or {}).get("env_python")):
+    if os.sep in (python := flags.get("env_python") or ""):
+        flags["env_python"] = os.path.abspath(os.path.expanduser(python))
+    if "env" in flags and flags.get("env_python", stored and stored.flags["env_python"]):
         flags["env"] = foreign.name_under_other_python(flags["env"])
     if frozen := flags.get("frozen_teams"):
         flags["frozen_teams"] = frozen_sources(frozen)
     explicit = without_alternatives(given.agent_values, flags) | flags
-    explicit = {name: x for name, x in explicit.items() if x is not None}  # None leaves it open.
-    note = ""
-    with envs.naming_the_original(flags.get("env")):
-        if stored:
-            base, env = _stored_values(stored, explicit, given.agent_class), None
-            if isinstance(explicit.get("env"), str):
-                explicit["env"] = envs.full_name(explicit["env"], stored["env"])
-        else:
-            preset, env = _preset_values(given.inherited | explicit, given.agent_class)
-            if fills_accelerator and "preset" not in explicit:
-                preset, note = _preset_for_platform(preset, explicit, given.agent_class, env)
-            base = without_alternatives(preset, explicit)
-        config = _build(given, base, explicit, env, stored)
-        return dataclasses.replace(config, preset_note=note, given_weights=given.weights)
-
-
-def env_options(options: Options, revision: int = revisions.CURRENT) -> EnvOptions:
-    """How a run with these options opens its env."""
-    return EnvOptions(
-        kwargs=options.env_kwargs or {},
-        params=options.env_params,
-        info_keys=tuple(dict.fromkeys(options.log_info)),
-        agent_index=options.agent_index,
-        mask_actions=options.mask_actions,
-        action_repeat=options.action_repeat,
-        frame_stack=options.frame_stack,
-        drop_obs=options.drop_obs,
-        stagger_starts=options.stagger_starts,
-        central_critic=options.central_critic,
-        teams=options.teams or {},
-        team=options.team,
-        frozen_teams=tuple(options.frozen_teams or ()),
-        workers=resources.usable_cores() if options.env_workers is None else options.env_workers,
-        are_workers_given=options.env_workers is not None,
-        python=options.env_python or None,
-        seed=options.seed,
-        platform=platform_of(options),
-        timeout=options.env_timeout,
-        revision=revision,
-    )
+    return {name: x for name, x in explicit.items() if x is not None}  # None leaves it open.
 
 
 def frozen_sources(given: Any) -> dict[str, str]:
@@ -173,11 +151,10 @@ def without_alternatives(below: Values, above: Values) -> Values:
     return {name: x for name, x in below.items() if _ALTERNATIVES.get(name) not in above}
 
 
-def _stored_values(stored: Json, explicit: Values, cls: type[Agent]) -> Values:
-    trust.require(stored, explicit, explicit.get("run_dir"), explicit.get("trust_code"))
+def _stored_values(stored: StoredRun, explicit: Values, cls: type[Agent]) -> Values:
+    stored.require_trust(stored.flags, explicit.get("trust_code"), given=explicit)
     resume.check_flags(stored, explicit)
-    kept = {name: value for name, value in stored.items() if name not in PER_INVOCATION}
-    return settings.read_all(Options, kept) | settings.read_all(cls, kept)
+    return settings.values_of(stored.options) | settings.read_all(cls, stored.flags)
 
 
 def _preset_values(explicit: Values, cls: type[Agent]) -> tuple[Values, StandardEnv | None]:
@@ -188,7 +165,8 @@ def _preset_values(explicit: Values, cls: type[Agent]) -> tuple[Values, Standard
     elif name is None:
         family = envs.family(envs.full_name(_require_env(explicit)))
         if family is None:
-            env = envs.make(explicit["env"], env_options(settings.select(Options, explicit)))
+            options = settings.select(Options, explicit)
+            env = envs.make(options.env, env_options(options, given=options))
             family = presets.family_of(env.scored)
         name = presets.default(base, family)
     preset = presets.load(name)
@@ -229,26 +207,26 @@ def _require_env(values: Values) -> object:
 
 
 def _build(
-    given: Given, base: Values, explicit: Values, env: StandardEnv | None, stored: Json | None
+    given: Given, base: Values, explicit: Values, env: StandardEnv | None, stored: StoredRun | None
 ) -> Config:
     values = base | given.inherited | explicit
     values["env_kwargs"] = (base.get("env_kwargs") or {}) | explicit.get("env_kwargs", {})
-    revision = stored.get("revision", 0) if stored else revisions.CURRENT
     options, agent = settings.select(Options, values), settings.select(given.agent_class, values)
-    env = env or envs.make(_require_env(values), env_options(options, revision))
+    env = env or envs.make(_require_env(values), env_options(options, None if stored else options))
     env_params = dict(env.given_params)
     if stored:
         resume.check_env_params(stored, settings.to_json(env_params))
     else:
-        env.check_given(values["env_kwargs"], options.env_params)
         env.check_masks()
     if adapters.is_live(options.env):
         options, agent = _for_live_env(options, agent, explicit, env.envs_per_simulator)
     if not stored:
         agent = _in_whole_simulators(agent, env.envs_per_simulator, explicit, options)
-        agent = _with_defaults_for(options, agent, explicit)
+        is_outlasted = (agent.schedule_steps or math.inf) < options.total_steps
+        if is_outlasted and "schedule_steps" not in explicit:  # The preset is for a shorter run.
+            agent = agent.replace(schedule_steps=None)
     agent = agent.replace(
-        given=frozenset(explicit), revision=revision, starts_trained=bool(options.init_from)
+        given=frozenset(explicit), is_resumed=bool(stored), starts_trained=bool(options.init_from)
     ).resolve(env.scored)
     if not isinstance(agent, Agent) or agent.hidden_sizes is None:
         name = given.agent_class.__name__
@@ -272,7 +250,7 @@ def _build(
     arguments = {"env_kwargs": values["env_kwargs"], "env_params": env_params}
     inherited = _unusual(given.inherited, base, given.agent_class)
     own = {*explicit, *inherited, "preset"}
-    timeline = (stored or {}).get("extended_timeline")
+    timeline = stored and stored.extended_timeline
     config = Config(
         options=options,
         agent=agent,
@@ -283,24 +261,12 @@ def _build(
         sources=sources.hash_objects(code, arguments),
         source_files=sources.files_of(code, arguments),
         original_note="" if stored else envs.original_note(given.values.get("env")),
+        given_weights=given.weights,
         inherited=inherited,
         extension=schedules.Timeline(**timeline) if timeline else None,
     )
     _check_limits(config)
     return config
-
-
-def _with_defaults_for(options: Options, agent: Agent, explicit: Values) -> Agent:
-    """Where a preset's values assume other steps, or weights that know nothing."""
-    if (
-        "schedule_steps" not in explicit
-        and (agent.schedule_steps or math.inf) < options.total_steps
-    ):
-        agent = agent.replace(schedule_steps=None)
-    if options.init_from and isinstance(agent, EpsilonGreedy) and "epsilon_start" not in explicit:
-        end = schedules.to_arrays({"end": hyper_of(agent)["epsilon_end"]})["end"].min()
-        agent = agent.replace(epsilon_start=float(str(end)))
-    return agent
 
 
 def _unusual(inherited: Values, preset: Values, cls: type[Agent]) -> Json:
@@ -310,6 +276,11 @@ def _unusual(inherited: Values, preset: Values, cls: type[Agent]) -> Json:
     return settings.to_json({name: x for name, x in inherited.items() if x != usual[name]})
 
 
+def _has_members(options: Options, agent: Agent) -> bool:
+    """Whether seeds or a sweep make more than one."""
+    return options.num_seeds > 1 or any(len(values) > 1 for values in hyper_of(agent).values())
+
+
 def _in_whole_simulators(agent: Agent, size: int, explicit: Values, options: Options) -> Agent:
     """A vector env of a fixed size sets the default number of envs."""
     if agent.num_envs % size and "num_envs" in explicit:
@@ -317,11 +288,7 @@ def _in_whole_simulators(agent: Agent, size: int, explicit: Values, options: Opt
             f"Each of this env's simulators has {size} envs, so --num_envs={agent.num_envs} must "
             f"be a multiple of {size}."
         )
-    has_copies = (
-        options.num_seeds > 1
-        or options.eval_every
-        or any(len(x) > 1 for x in hyper_of(agent).values())
-    )
+    has_copies = _has_members(options, agent) or options.eval_every
     if options.env == foreign.EDITOR and (has_copies or explicit.get("num_envs", size) != size):
         raise UsageError(
             "The editor runs one scene. For more seeds, envs or --eval_every, build a player."
@@ -334,9 +301,8 @@ def _for_live_env(
     options: Options, agent: Agent, explicit: Values, size: int
 ) -> tuple[Options, Agent]:
     """One env, or a vector env of this size, plays the steps that the preset has for more."""
-    is_swept = any(len(values) > 1 for values in hyper_of(agent).values())
-    needs_copies = (
-        ("num_envs" in explicit and agent.num_envs != size) or options.num_seeds > 1 or is_swept
+    needs_copies = ("num_envs" in explicit and agent.num_envs != size) or _has_members(
+        options, agent
     )
     if needs_copies or options.env_workers or options.eval_every:
         raise UsageError(

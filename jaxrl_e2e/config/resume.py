@@ -4,6 +4,7 @@ from collections.abc import Collection, Mapping
 
 from jaxrl_e2e.config import presets
 from jaxrl_e2e.config.options import CODE_FLAGS, OPERATIONAL
+from jaxrl_e2e.config.stored import StoredRun
 from jaxrl_e2e.core import settings
 from jaxrl_e2e.core.settings import Json, Values
 from jaxrl_e2e.envs import registry as envs
@@ -32,9 +33,10 @@ def check_unchanged(old: Json, new: Json, free: Collection[str] = (), may_rise: 
         )
 
 
-def check_flags(stored: Json, given: Values) -> None:
-    """Check a training run's given flags. One that the run does not know yet is accepted."""
-    require_objects(stored, given)
+def check_flags(run: StoredRun, given: Values) -> None:
+    """Check a training run's given flags. One that its agent has since gained is accepted."""
+    require_objects(run, given)
+    stored = run.flags
     new = settings.to_json(
         {name: x for name, x in given.items() if name in stored and name != "env_params"}
     )
@@ -45,7 +47,7 @@ def check_flags(stored: Json, given: Values) -> None:
             if name == "env"
             else usercode.name_of(given[name])
         )
-        if new[name] == "auto" or _has_moved(stored[name], new[name], stored["sources"].get(name)):
+        if new[name] == "auto" or _has_moved(stored[name], new[name], run.sources.get(name)):
             free.add(name)
     if "env_kwargs" in new:  # As at the start, they add to the preset's.
         preset = presets.load(stored["preset"]) if stored["preset"] in presets.names() else {}
@@ -56,9 +58,9 @@ def check_flags(stored: Json, given: Values) -> None:
     check_unchanged(stored, new, free, may_rise="total_steps")
 
 
-def check_env_params(stored: Json, params: Json) -> None:
-    """`params` are the fields that differ from the env's defaults. Revision 0 stored none."""
-    before = stored.get("env_params", params)
+def check_env_params(run: StoredRun, params: Json) -> None:
+    """Check the fields that differ from the env's defaults, if the run has recorded its own."""
+    before = params if run.flags["env_params"] is None else run.flags["env_params"]
     names = sorted(before.keys() | params.keys())
     old, new = (
         {f"env_params {n}": x.get(n, "the default") for n in names} for x in (before, params)
@@ -66,9 +68,9 @@ def check_env_params(stored: Json, params: Json) -> None:
     check_unchanged(old, new)
 
 
-def require_objects(stored: Json, given: Mapping[str, object]) -> None:
+def require_objects(run: StoredRun, given: Mapping[str, object]) -> None:
     """JSON kept only the name of an env argument that was a Python object."""
-    for flag, dot, key in (name.partition(".") for name in stored["sources"]):
+    for flag, dot, key in (name.partition(".") for name in run.sources):
         value = given.get(flag)
         if dot and (value is None or (isinstance(value, Mapping) and key not in value)):
             raise UsageError(

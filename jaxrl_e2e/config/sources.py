@@ -20,7 +20,7 @@ def hash_objects(code: Mapping[str, object], arguments: Mapping[str, Values]) ->
 
     Args:
         code: The env, agent and network, by the name of their flag.
-        arguments: `env_kwargs` and `env_params`, likewise.
+        arguments: The values of `env_kwargs` and `env_params`, by the name of their flag.
     """
     hashes = {}
     for name, thing in code.items():
@@ -36,7 +36,7 @@ def hash_objects(code: Mapping[str, object], arguments: Mapping[str, Values]) ->
 
 
 def files_of(code: Mapping[str, object], arguments: Mapping[str, Values]) -> SourceFiles:
-    """The same, with the hashes of all the user's modules that each of them imports."""
+    """For each of the user's objects, the hashes of the user's modules that it is made of."""
     things = {flag: envs.code_of(x) if flag == "env" else x for flag, x in code.items()}
     files = {flag: _files_of(thing) for flag, thing in things.items()}
     for flag, values in arguments.items():

@@ -39,18 +39,21 @@ def _needs_trust(flags: Json) -> Iterator[tuple[str, str, str]]:
             yield flag, f"the code {value}", "Importing"
 
 
-def require(flags: Json, given: Collection[str], source: object, is_trusted: bool | None) -> None:
+def require(
+    flags: Json, given: Collection[str], source: object, trust_code: bool | None, is_own: bool
+) -> None:
     """Say what some stored flags are about to do, or refuse it.
 
     Args:
         flags: Those of a config.json that are about to be used.
         given: The names of those that the user has given, too.
-        source: The run directory.
-        is_trusted: True for the user's own run or with `--trust_code`; False with `--notrust_code`.
+        source: The run directory, for messages.
+        trust_code: The flag of that name, or None if it is not given.
+        is_own: Whether this user trained the run.
     """
     for flag, what, doing in _needs_trust({n: x for n, x in flags.items() if n not in given}):
-        if not is_trusted:
-            why = "only your own runs may use" if is_trusted is None else "--notrust_code forbids"
+        if not (is_own if trust_code is None else trust_code):
+            why = "only your own runs may use" if trust_code is None else "--notrust_code forbids"
             raise UsageError(
                 f"{source} names {what}, which {why}. If you trust it, add --trust_code "
                 f"(trust_code=True), or give --{flag} yourself."

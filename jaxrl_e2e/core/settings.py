@@ -294,6 +294,11 @@ def select(cls: type[_Owner], values: Values) -> _Owner:
     return cls(**{name: value for name, value in values.items() if name in describe(cls)})
 
 
+def swept(value: schedules.Float | tuple[schedules.Float, ...]) -> tuple[schedules.Float, ...]:
+    """The values of a float setting: one, or those of its sweep."""
+    return value if isinstance(value, tuple) else (value,)
+
+
 def values_of(instance: object) -> Values:
     return {name: getattr(instance, name) for name in describe(type(instance))}
 

@@ -12,11 +12,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxrl_e2e.agents.base import Agent, critic_paths
+from jaxrl_e2e.agents.base import Agent
 from jaxrl_e2e.core import spaces
 from jaxrl_e2e.core.types import Array, Clock, Inputs, Tree
 from jaxrl_e2e.evaluation.trained import Trained
-from jaxrl_e2e.networks import frames
+from jaxrl_e2e.networks import frames, selection
 from jaxrl_e2e.networks.model import Model
 from jaxrl_e2e.program.members import index_tree, select_envs
 
@@ -26,7 +26,7 @@ class PolicyInput(NamedTuple):
 
     Attributes:
         observation: One frame. The parts that only the critic sees may be missing.
-        action_mask: Or None.
+        action_mask: [N, choices], or None if all actions are legal.
         carry: [N, carry_width], or None if the policy has none.
     """
 
@@ -47,16 +47,19 @@ class Acting:
 
     @classmethod
     def of(cls, run: Trained, member: int) -> "Acting":
-        config, stored = run.config, run.config["spaces"]
-        frame = spaces.from_json(stored.get("frame", stored["observation"]))
-        wrappers = config.get("frame_stack", 1), config.get("action_repeat", 1)
-        return cls(*run.member(member)[:2], frame, *wrappers)
+        bound = run.member(member)
+        return cls(
+            agent=bound.agent,
+            model=bound.model,
+            frame_space=run.spaces.frame,
+            frame_stack=run.stored.flags["frame_stack"],
+            action_repeat=run.stored.flags["action_repeat"],
+        )
 
     @property
     def actor_space(self) -> spaces.Space:
         """The parts of a frame that acting needs."""
-        hidden = critic_paths(self.frame_space, self.agent.critic_obs or ())
-        return spaces.without(self.frame_space, hidden)
+        return selection.actor_space(self.frame_space, self.agent.critic_obs)
 
     @property
     def _widths(self) -> list[int]:

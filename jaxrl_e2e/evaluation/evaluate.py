@@ -8,28 +8,27 @@ import os
 import shutil
 import sys
 from pathlib import Path
-from typing import cast
 
 import jax
 import numpy as np
 import tqdm
 
 from jaxrl_e2e.backend import devices
-from jaxrl_e2e.config import resolve, resume, sources, trust
+from jaxrl_e2e.config import sources
 from jaxrl_e2e.config.options import Options
-from jaxrl_e2e.core import revisions, settings, spaces
+from jaxrl_e2e.config.stored import FORMAT
+from jaxrl_e2e.core import settings
 from jaxrl_e2e.core.settings import Json, setting
 from jaxrl_e2e.core.types import Tree
 from jaxrl_e2e.envs import adapters
 from jaxrl_e2e.envs import registry as envs
-from jaxrl_e2e.envs.options import EnvOptions
-from jaxrl_e2e.envs.suites import foreign
 from jaxrl_e2e.envs.wrappers import StandardEnv
 from jaxrl_e2e.evaluation import episodes, matches, statistics, trained, video
+from jaxrl_e2e.evaluation.played_env import env_of, open_env
 from jaxrl_e2e.program.members import index_tree
 from jaxrl_e2e.program.state import Member
 from jaxrl_e2e.storage import directory, file_names, files, weights
-from jaxrl_e2e.system import redaction, usercode
+from jaxrl_e2e.system import redaction
 from jaxrl_e2e.system.errors import RunError, UsageError
 from jaxrl_e2e.system.formatting import number, table
 from jaxrl_e2e.system.streams import warn
@@ -74,15 +73,14 @@ def evaluate(options: Options, flags: Evaluation) -> Json:
         run = trained.load(
             options.run_dir, flags.checkpoint, code, device.platform, options.team, needs_team=False
         )
-        identity = os.stat(run.folder)
-        out = directory.check_output(
-            "out", flags.out or run.folder / file_names.EVALUATION, (".json",)
-        )
+        folder = run.stored.folder
+        identity = os.stat(folder)
+        out = directory.check_output("out", flags.out or folder / file_names.EVALUATION, (".json",))
         result = play(run, options, flags, device)
-    if flags.out is None and not (
-        run.folder.exists() and os.path.samestat(identity, os.stat(run.folder))
-    ):
-        raise RunError(f"{run.folder} has been moved or replaced, so nothing is written there.")
+    if flags.out is None and not (folder.exists() and os.path.samestat(identity, os.stat(folder))):
+        raise RunError(
+            f"{run.stored.folder} has been moved or replaced, so nothing is written there."
+        )
     out = out if flags.out else _make_room(out, is_aside=bool(flags.video))
     write(result, out)
     _show(result, out)
@@ -119,19 +117,19 @@ def play(run: trained.Trained, options: Options, flags: Evaluation, device: jax.
     if len(chosen) * flags.episodes > MOST_EPISODES:
         raise UsageError(f"That makes over {MOST_EPISODES:,} episodes. Lower --episodes.")
     source, env_options = env_of(run, options)
-    against = flags.against or (matches.RANDOM if run.config["spaces"].get("turns") else None)
+    against = flags.against or (matches.RANDOM if run.spaces.has_turns else None)
     opponent = None
     if against not in (None, matches.RANDOM):
         opponent = _opponent(str(against), run, options, device, len(chosen))
     if video_path:
-        with contextlib.closing(open_env(run, options, source, env_options, renders=True)) as env:
+        with contextlib.closing(open_env(run, source, env_options, renders=True)) as env:
             steps = min(flags.video_steps, flags.max_episode_steps)
             video.record(env, run, int(chosen[0]), flags.greedy, options.seed, steps, video_path)
 
-    with contextlib.closing(open_env(run, options, source, env_options)) as env:
+    with contextlib.closing(open_env(run, source, env_options)) as env:
         is_stored = options.env is None and isinstance(source, str)
         now = sources.files_of({"env": source}, {}) if is_stored else {}
-        if edited := sources.edited(run.config["source_files"], now):
+        if edited := sources.edited(run.stored.source_files, now):
             warn(f"The env has changed since the run last started, in {' and '.join(edited)}.")
         agent, model, members = run.policies
         player_arguments = agent, model, flags.greedy, flags.max_episode_steps, device.platform
@@ -154,7 +152,7 @@ def play(run: trained.Trained, options: Options, flags: Evaluation, device: jax.
                     members, flags.episodes, *play_arguments
                 )
                 extras = {"teams": _by_team(env, played.by_team.mean(1))} if env.teams else {}
-    result = {"format": revisions.FORMAT, "env": envs.full_name(source), "seed": options.seed}
+    result = {"format": FORMAT, "env": envs.full_name(source), "seed": options.seed}
     kwargs = {key: x for key, x in env_options.kwargs.items() if key not in env.replaced_kwargs}
     result |= redaction.redact({"env_kwargs": kwargs, "env_params": dict(env.given_params)})
     result |= {"checkpoint": flags.checkpoint, "episodes": played.returns.shape[1]}
@@ -174,8 +172,8 @@ def _opponent(
     code = trained.Code(options.trust_code)
     other = trained.load(folder, "last", code, device.platform, needs_team=False)
     ours, theirs = (
-        (x["spaces"] if "team_spaces" not in x else x["team_spaces"], x.get("action_repeat", 1))
-        for x in (run.config, other.config)
+        ({team: x.as_json for team, x in side.teams.items()}, side.flags["action_repeat"])
+        for side in (run.stored, other.stored)
     )
     if ours != theirs:
         raise UsageError(
@@ -200,121 +198,6 @@ def _of_match(env: StandardEnv, results: matches.Results) -> dict[str, list[Tree
             env, results.opponent.reshape(members, -1, 2).mean(1)[:, ::-1]
         )
     return extras
-
-
-def env_of(run: trained.Trained, options: Options) -> tuple[object, EnvOptions]:
-    """The env to play, as a name or an object, and how to open it."""
-    config = run.config
-    name, kwargs, params = config["env"], config["env_kwargs"], config.get("env_params", {})
-    is_same, source = True, run.code.env if options.env is None else options.env
-    source = foreign.name_under_other_python(source) if options.env_python else source
-    used = {"env": name} if source is None else {}  # Of the stored flags.
-    if source is not None and (other := envs.full_name(source, name)) != name:
-        is_same = other.rpartition(":")[2] == name.rpartition(":")[2]  # Its file has moved.
-        if params and not is_same:
-            warn(f"The run's env_params {params} are not applied to {other}. Give --env_params.")
-        name, kwargs, params = (other, kwargs, params) if is_same else (other, {}, {})
-    source = name if isinstance(source, str | None) else source
-    if isinstance(source, str) and name.startswith(usercode.IN_MEMORY):
-        raise UsageError(
-            f"The run's env, '{name}', was passed to rl.train as an object. Name one to play, "
-            "as --env=file.py:attr, or in Python pass it as env=."
-        )
-    if is_same and not options.env_python:
-        used["env_python"] = config.get("env_python")
-        options = dataclasses.replace(options, env_python=config.get("env_python"))
-    if is_same:
-        resume.require_objects(config, vars(options))
-    new_kwargs = options.env_kwargs or {}
-    used["env_kwargs"] = {key: x for key, x in kwargs.items() if key not in new_kwargs}
-    trust_code = run.code.trust if options.trust_code is None else options.trust_code
-    trust.require(used, (), run.folder, directory.trusts(run.folder, config, trust_code))
-    # Past the indices of a run that may still be training, and of its own evaluations.
-    first = len(run.members.seed) * config["num_envs"]
-    first += (
-        episodes.most_host_envs()
-        if config.get("eval_every") or config["spaces"].get("turns")
-        else 0
-    )
-    given = options.env_params or {}
-    params = {key: x for key, x in params.items() if key not in new_kwargs}
-    return source, dataclasses.replace(
-        resolve.env_options(options, config.get("revision", 0)),
-        kwargs=kwargs | new_kwargs,
-        overriding_params=tuple(given) if isinstance(given, dict) else (),
-        params=params | given if isinstance(given, dict) else given,
-        action_repeat=config.get("action_repeat", 1),
-        frame_stack=config.get("frame_stack", 1),
-        drop_obs=tuple(config.get("drop_obs", ())),
-        agent_index=config["agent_index"],
-        mask_actions=config.get("mask_actions", True),
-        central_critic=config.get("central_critic", False),
-        teams=config.get("teams") or {},
-        team=config.get("team"),
-        first_index=first,
-    )
-
-
-def open_env(
-    run: trained.Trained,
-    options: Options,
-    source: object,
-    env_options: EnvOptions,
-    renders: bool = False,
-) -> StandardEnv:
-    """From the flags that were given, and the results of `env_of` for them."""
-    config, name = run.config, envs.full_name(source)
-    redaction.redact(env_options.kwargs)  # So that its secrets are hidden in any traceback.
-    if renders:
-        cannot_import = env_options.python and usercode.is_reference(name)
-        drawing = {} if cannot_import else envs.render_arguments(source)
-        env_options = dataclasses.replace(
-            env_options, kwargs={**env_options.kwargs, **drawing}, workers=0
-        )
-    env = envs.make(source, env_options)
-    env.check_given(options.env_kwargs or (), options.env_params)
-    for key in env.member_params:
-        if settings.to_json(env.given_params[key]) != config.get("env_params", {}).get(key):
-            raise UsageError(
-                f"An evaluation takes one value or a range for the env parameter {key}, not a "
-                "list or a schedule. Evaluate once for each value."
-            )
-    if sorted(env.teams) != sorted(run.teams):
-        then, now = (", ".join(x.teams) or "one" for x in (run, env))
-        raise UsageError(f"The run's teams were {then}, but {name} now has {now}.")
-    for team in env.teams or [""]:
-        trained_team, played_team = (
-            run.teams.get(team, run),
-            cast(StandardEnv, env.teams.get(team, env)),
-        )
-        _check_spaces(trained_team.config["spaces"], played_team, name)
-        played_team.order_masks_for(trained_team.model.head.space)
-    return env
-
-
-def _check_spaces(stored: Json, env: Tree, name: str) -> None:
-    pairs = {
-        "observation": (stored.get("frame", stored["observation"]), env.frame_space),
-        "action": (stored["action"], spaces.from_json(spaces.to_json(env.action_space))),
-    }
-    for role, (trained_on, now) in pairs.items():
-        then = spaces.from_json(trained_on)
-        if _shapes(then) != _shapes(now):
-            raise UsageError(
-                f"The policy was trained on the {role} space {then}, but {name} now has {now}. "
-                "Use an env, and --env_kwargs, that keep its shapes."
-            )
-
-
-def _shapes(space: spaces.Space) -> Tree:
-    """What a network depends on. A box's bounds may change."""
-    return spaces.map_leaves(
-        lambda _, part: (
-            (part.shape, part.stored_dtype)
-            + ((part.n.tolist(), part.start.tolist()) if isinstance(part, spaces.Discrete) else ())
-        ),
-        space,
-    )
 
 
 def _scores(

@@ -3,19 +3,21 @@
 import dataclasses
 import json
 import re
+from collections.abc import Callable
 from pathlib import Path
+from typing import NamedTuple
 
 import jax
 import numpy as np
 
 from jaxrl_e2e import backend
+from jaxrl_e2e.config.stored import StoredRun
 from jaxrl_e2e.core import masks, spaces
-from jaxrl_e2e.core.settings import Json, setting
+from jaxrl_e2e.core.settings import setting
 from jaxrl_e2e.core.types import Array, Tree
 from jaxrl_e2e.evaluation import trained
 from jaxrl_e2e.evaluation.acting import Acting, PolicyInput
-from jaxrl_e2e.evaluation.policy import Policy
-from jaxrl_e2e.storage import directory, files, npz_notes, teams, weights
+from jaxrl_e2e.storage import directory, files, runs, weights
 from jaxrl_e2e.system.errors import RunError, UsageError, require
 from jaxrl_e2e.system.formatting import readable_bytes, table
 from jaxrl_e2e.system.streams import warn
@@ -39,18 +41,27 @@ class Export:
     )
 
 
+class Chosen(NamedTuple):
+    """The member to export, with its team's arrays for all members."""
+
+    run: StoredRun
+    team: str
+    arrays: weights.Weights
+    member: int
+
+
 def export(flags: Export) -> Path:
     if flags.run_dir is None:
         raise UsageError("Name a run, as --run_dir=runs/earlier.")
-    folder = directory.absolute(flags.run_dir)
-    config = directory.read_config(folder)
-    team = teams.choose(config, flags.team)
+    run = runs.open_run(flags.run_dir)
+    team = run.choose_team(flags.team)
     stem = "_".join(filter(None, ["policy", team, str(flags.member)]))
-    name = flags.out or folder / f"{stem}.{flags.format or 'onnx'}"
+    name = flags.out or run.folder / f"{stem}.{flags.format or 'onnx'}"
     kind, out = check_output(name, flags.format)
-    arrays = weights.of_run(folder, flags.checkpoint, teams=teams.names_of(config))
-    config, arrays = teams.config_of(config, team), teams.arrays_of(arrays, team)
-    details = write(folder, config, arrays, trained.Code(flags.trust_code), flags.member, kind, out)
+    arrays = weights.of_team(weights.of_run(run.folder, flags.checkpoint, [team]), team)
+    details = write(
+        Chosen(run, team, arrays, flags.member), trained.Code(flags.trust_code), kind, out
+    )
     print(f"Wrote {out} ({readable_bytes(out.stat().st_size)}). {details}")
     return out
 
@@ -63,31 +74,24 @@ def check_output(name: str | Path, kind: str | None) -> tuple[str, Path]:
     return kind, directory.check_output("out", name, (f".{kind}",), strict=kind == "npz")
 
 
-def write(
-    folder: Path,
-    config: Json,
-    arrays: weights.Weights,
-    code: trained.Code,
-    member: int,
-    kind: str,
-    out: Path,
-) -> str:
-    """Write one member of a run's arrays, and return what to say of the file."""
+def write(chosen: Chosen, code: trained.Code, kind: str, out: Path) -> str:
+    """Write a member in the format `kind`, and return what to say of the file."""
+    run, team, arrays, member = chosen
     if arrays["diverged"][weights.check_member(arrays, member)]:
         warn(f"Member {member} diverged. These are its last good weights.")
     with files.output("out", out) as partial:
         if kind == "npz":
-            return _write_npz(folder, arrays, config, member, partial)
+            return _write_npz(chosen, partial)
         # Few runtimes have bfloat16.
-        run = trained.from_code(
-            folder, config | {"precision": "float32"}, arrays, code, backend.PORTABLE
-        )
-        return _write_onnx(run, member, partial)
+        run = dataclasses.replace(run, flags=run.flags | {"precision": "float32"})
+        portable = trained.from_code(run, team, arrays, code, backend.PORTABLE)
+        return _write_onnx(portable, member, partial)
 
 
-def _write_npz(folder: Path, arrays: weights.Weights, config: Json, member: int, path: Path) -> str:
-    kept = weights.of_member(arrays, member)
-    weights.write_npz(path, kept, npz_notes.of_member(folder, config, arrays, member))
+def _write_npz(chosen: Chosen, path: Path) -> str:
+    run, team, arrays, member = chosen
+    kept, notes = weights.of_member(arrays, member), weights.notes_of(run, team, arrays, member)
+    weights.write_npz(path, kept, notes | weights.notes_for_breeding(run, arrays, member))
     with np.load(path) as file:
         if not all(np.array_equal(file[name], x) for name, x in kept.items()):
             raise RunError("The file does not read back as it was written, so it was not kept.")
@@ -106,12 +110,12 @@ def _write_onnx(run: trained.Trained, member: int, path: Path) -> str:
         name: jax.ShapeDtypeStruct((BATCH, *part.shape), part.stored_dtype)
         for name, part in zip(jax.tree.leaves(names), spaces.leaves(space), strict=True)
     }
-    if run.config["spaces"]["masked"]:
+    if run.spaces.is_masked:
         shapes[spaces.MASK_KEY] = jax.ShapeDtypeStruct((BATCH, actions.size), bool)
     if width := acting.carry_width:
         shapes[MEMORY] = jax.ShapeDtypeStruct((BATCH, width), np.float32)
 
-    def greedy(*arrays: Array) -> Tree:
+    def greedy(*arrays: Array) -> list[Array]:
         given = dict(zip(shapes, arrays, strict=True))
         inputs = PolicyInput(
             jax.tree.map(given.get, names), given.get(spaces.MASK_KEY), given.get(MEMORY)
@@ -125,9 +129,9 @@ def _write_onnx(run: trained.Trained, member: int, path: Path) -> str:
     parts = jax.tree.leaves(_tensor_names(getattr(actions, "parts", actions), "action"))
     outputs = dict(zip((*parts, f"next_{MEMORY}"), results, strict=False))
     written = graph.model(shapes, outputs)
-    written.metadata_props.add(key="spaces", value=json.dumps(run.config["spaces"]))
+    written.metadata_props.add(key="spaces", value=json.dumps(run.spaces.as_json))
     path.write_bytes(written.SerializeToString())
-    _check(path.read_bytes(), run, member, names)
+    _check(path.read_bytes(), acting, jax.jit(greedy), list(shapes))
     listed = [("input", *pair) for pair in shapes.items()]
     listed += [("output", name, x) for name, (_, x) in outputs.items()]
     rows = [
@@ -144,12 +148,13 @@ def _tensor_names(space: Tree, whole: str) -> Tree:
     )
 
 
-def _check(model_bytes: bytes, run: trained.Trained, member: int, names: Tree) -> None:
-    """Compare the file with the policy, on random inputs."""
+def _check(
+    model_bytes: bytes, acting: Acting, greedy: Callable[..., list[Array]], inputs: list[str]
+) -> None:
+    """Compare the file with `greedy` on random values of the tensors that `inputs` names."""
     runtime = require("onnxruntime", "export")
     session = runtime.InferenceSession(model_bytes, providers=["CPUExecutionProvider"])
-    acting, policy, random = Acting.of(run, member), Policy(run, member), np.random.default_rng(0)
-    space, model, actions = acting.actor_space, acting.model, acting.model.head.space
+    model, actions, random = acting.model, acting.model.head.space, np.random.default_rng(0)
 
     def draw(path: str, part: spaces.Leaf) -> np.ndarray:
         """Where the normaliser says that observations lie, else anywhere in the space."""
@@ -163,23 +168,20 @@ def _check(model_bytes: bytes, run: trained.Trained, member: int, names: Tree) -
             x = np.clip(shift + random.normal(size=shape) / scale, part.low, part.high)
         return (np.rint(x) if part.stored_dtype.kind == "u" else x).astype(part.stored_dtype)
 
-    observation, carry = spaces.map_leaves(draw, space), None
-    extras: Json = {}
-    feed = dict(zip(jax.tree.leaves(names), jax.tree.leaves(observation), strict=True))
-    if run.config["spaces"]["masked"]:
+    observation = jax.tree.leaves(spaces.map_leaves(draw, acting.actor_space))
+    feed = dict(zip(inputs, observation, strict=False))
+    if spaces.MASK_KEY in inputs:
         mask = random.random((max(_CHECKED_BATCHES), actions.size)) < 0.7
         mask[masks.leaves_no_choice(actions, mask)] = True
-        feed[spaces.MASK_KEY] = extras[spaces.MASK_KEY] = mask
-    if run.config["agent_index"]:
-        observation, extras["agent_index"] = observation["observation"], observation["agent_index"]
+        feed[spaces.MASK_KEY] = mask
     with jax.default_matmul_precision("highest"):
-        if acting.carry_width:  # From rows that are at different steps of their episodes.
-            for step in range(4):
-                shuffled = jax.tree.map(lambda x, step=step: np.roll(x, step + 1, 0), observation)
-                carry = np.array(policy.step(shuffled, carry, **extras)[1])
-                carry[1 + step :: 5] = 0
+        if MEMORY in inputs:  # From rows that are at different steps of their episodes.
+            carry = np.zeros((max(_CHECKED_BATCHES), acting.carry_width), np.float32)
+            for step in range(1, 5):
+                carry = np.array(greedy(*(np.roll(x, step, 0) for x in feed.values()), carry)[-1])
+                carry[step::5] = 0
             feed[MEMORY] = carry
-        wanted = jax.tree.leaves(policy.step(observation, carry, **extras))
+        wanted = jax.device_get(greedy(*feed.values()))
     for rows in _CHECKED_BATCHES:
         given = session.run(None, {name: x[:rows] for name, x in feed.items()})
         for ours, theirs in zip(wanted, given, strict=True):

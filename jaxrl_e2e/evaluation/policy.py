@@ -14,7 +14,7 @@ from numpy.typing import ArrayLike
 from jaxrl_e2e.backend import devices
 from jaxrl_e2e.core import masks, spaces
 from jaxrl_e2e.core.types import Array, Tree
-from jaxrl_e2e.evaluation import trained
+from jaxrl_e2e.evaluation import export, trained
 from jaxrl_e2e.evaluation.acting import Acting, PolicyInput
 from jaxrl_e2e.storage.array_names import named
 from jaxrl_e2e.storage.stored_policy import StoredModel
@@ -141,7 +141,7 @@ class Policy:
             return self._acting
         run = self._run
         with jax.ensure_compile_time_eval():
-            real = trained.from_code(run.folder, run.config, run.arrays, run.code, "cpu")
+            real = trained.from_code(run.stored, run.team, run.arrays, run.code, "cpu")
             return Acting.of(real, self._member)
 
     def act(
@@ -241,12 +241,12 @@ class Policy:
         Returns:
             The absolute path.
         """
-        from jaxrl_e2e.evaluation import export
-
         kind, out = export.check_output(os.fspath(path), None)
         run = self._current()
         with devices.on_cpu():
-            export.write(run.folder, run.config, run.arrays, run.code, self._member, kind, out)
+            export.write(
+                export.Chosen(run.stored, run.team, run.arrays, self._member), run.code, kind, out
+            )
         return out
 
     def _warn_once(self, message: str) -> None:
@@ -264,16 +264,16 @@ class Policy:
         acts: bool = True,
     ) -> tuple[PolicyInput, bool]:
         """The arguments as checked batches, and whether they were for a single slot."""
-        config = self._run.config
-        if mask is None and config.get("mask_actions", True):
+        flags = self._run.stored.flags
+        if mask is None and flags["mask_actions"]:
             mask = masks.find(obs)
         frame: Tree = self._acting.frame_space
-        env_space = frame["observation"] if config["agent_index"] else frame
+        env_space = frame["observation"] if flags["agent_index"] else frame
         wrapper_keys = {"observation", spaces.WORLD_KEY}
         is_wrapped = isinstance(env_space, dict) and env_space.keys() == wrapper_keys
         if is_wrapped and not isinstance(obs, Mapping):  # As by `spaces.with_world_state`.
             obs = {"observation": obs}
-        if config["agent_index"]:
+        if flags["agent_index"]:
             if agent_index is None:
                 raise UsageError(
                     "This policy was trained with --agent_index, so pass agent_index=..."
@@ -282,7 +282,7 @@ class Policy:
         observation, rows = self._batch_of(obs, needs_all=not acts)
         if mask is not None:
             mask = self._mask_of(mask, rows, acts)
-        elif config["spaces"]["masked"] and acts:
+        elif self._run.spaces.is_masked and acts:
             raise UsageError(
                 "This policy was trained with action masks. Pass action_mask=..., or an "
                 "observation that holds one."

@@ -80,7 +80,7 @@ def collect(
     agent = 0 if env.num_agents == 1 else slice(None)
     before, action, after = jax.tree.map(lambda *x: np.concatenate(x)[:steps, agent], *parts)
     observations = [
-        x.observation["observation"] if run.config["agent_index"] else x.observation
+        x.observation["observation"] if run.stored.flags["agent_index"] else x.observation
         for x in (before, after)
     ]
     fields = dict(

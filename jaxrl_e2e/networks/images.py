@@ -2,14 +2,13 @@
 
 import numpy as np
 
-from jaxrl_e2e.core import revisions, spaces
+from jaxrl_e2e.core import spaces
 from jaxrl_e2e.core.spaces import AnyArray, Leaf
 
 
-def image_axes(space: Leaf, revision: int = revisions.CURRENT) -> tuple[int, ...]:
+def image_axes(space: Leaf) -> tuple[int, ...]:
     """The axes of an image's height and width; the others are channels. Empty for other spaces."""
-    most_axes = 4 if revision >= revisions.STACKED_IMAGES else 3
-    if not isinstance(space, spaces.Box) or not 2 <= len(shape := space.shape) <= most_axes:
+    if not isinstance(space, spaces.Box) or not 2 <= len(shape := space.shape) <= 4:
         return ()
     if len(shape) == 4:  # A stack of colour frames, in any order of axes.
         first = max((1, 2, 0), key=lambda axis: min(shape[axis : axis + 2]))
@@ -18,9 +17,9 @@ def image_axes(space: Leaf, revision: int = revisions.CURRENT) -> tuple[int, ...
     return first, first + 1
 
 
-def image_side(space: Leaf, revision: int = revisions.CURRENT) -> int:
+def image_side(space: Leaf) -> int:
     """The shorter side of an image; 0 for other spaces."""
-    return min((space.shape[axis] for axis in image_axes(space, revision)), default=0)
+    return min((space.shape[axis] for axis in image_axes(space)), default=0)
 
 
 def channels_last(space: Leaf, x: AnyArray) -> AnyArray:

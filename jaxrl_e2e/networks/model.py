@@ -57,8 +57,8 @@ class Model:
 
     Attributes:
         network: The Flax module from `Agent.build_network`.
-        architecture: What that was given.
-        head: Likewise.
+        architecture: The network settings from which that module was built.
+        head: The action space's head, which makes a distribution of the module's logits.
         scalers: The normalisers, by the path of an observation's part.
         reward_scaler: That of rewards, if they are normalised.
         target: From `Agent.update_target`. It is not there in `act`.

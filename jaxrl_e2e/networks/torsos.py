@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 
 from jaxrl_e2e import backend
-from jaxrl_e2e.core import revisions, spaces
+from jaxrl_e2e.core import spaces
 from jaxrl_e2e.core.types import Array, Inputs
 from jaxrl_e2e.networks.conv import HIDDEN_INIT, Conv
 from jaxrl_e2e.networks.images import channels_last, image_side, is_image
@@ -46,9 +46,9 @@ class Architecture:
     memory_size: int
     dtype: DTypeLike
     platform: str
-    revision: int = revisions.CURRENT
     critic_obs: tuple[str, ...] = ()
     scale_float_images: bool = True
+    convolve_stacks: bool = True
 
     def for_critic(self) -> "Architecture":
         """The same, for a torso that sees the whole observation."""
@@ -147,7 +147,9 @@ class Torso(nn.Module):
     def _encode(self, space: spaces.Leaf, x: Array) -> Array:
         arch = self.architecture
         assert isinstance(arch.network, str)
-        if image_side(space, arch.revision) < SMALLEST_IMAGE.get(arch.network, math.inf):
+        if len(space.shape) == 4 and not arch.convolve_stacks:
+            return x
+        if image_side(space) < SMALLEST_IMAGE.get(arch.network, math.inf):
             return x
         x = channels_last(space, x)
         conv = functools.partial(Conv, dtype=arch.dtype)

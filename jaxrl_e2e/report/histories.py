@@ -12,16 +12,17 @@ from jaxrl_e2e.report.page import Page
 from jaxrl_e2e.report.runs import LoggedRun
 from jaxrl_e2e.searching import progress
 from jaxrl_e2e.storage import directory, file_names, files
+from jaxrl_e2e.storage.runs import StoredSearch
 
 MOST_BARS = 24  # Runs in the figure of times.
 MOST_LINES = 128  # Members in a figure of the lineage.
 _TIMED_PARTS = "env", "act", "learn"  # With a host env, each has a column of seconds.
 
 
-def search(page: Page, folder: Path, config: Json, trials: Sequence[Json]) -> None:
+def search(page: Page, folder: Path, stored: StoredSearch, trials: Sequence[Json]) -> None:
     page.heading(f"Search {folder.name}")
     summary = directory.read_summary(folder)
-    measure = summary.get("measure") or config["search"]["metric"] or "score"
+    measure = summary.get("measure") or stored.search["metric"] or "score"
     counts = progress.status_counts(trials)
     page.text(f"Trials: {counts}. A trial's score is the IQM of its late {measure}.")
     if fresh := (summary.get("best") or {}).get("fresh"):
@@ -34,7 +35,7 @@ def search(page: Page, folder: Path, config: Json, trials: Sequence[Json]) -> No
         page.text("The winner's score in the search is biased by its selection.")
         page.table("winner", [row | {"seeds": len(fresh["seeds"])}], run=folder.name)
     known = [t["score"] or t.get("partial_score") or 0 for t in trials if "cause" not in t]
-    worst = (max if config["search"]["minimize"] else min)(known, default=0)
+    worst = (max if stored.search["minimize"] else min)(known, default=0)
     series = {
         "finished": [(t, t["score"]) for t in trials if t["status"] == "finished"],
         "pruned": [(t, t.get("partial_score")) for t in trials if t["status"] == "pruned"],
@@ -42,7 +43,7 @@ def search(page: Page, folder: Path, config: Json, trials: Sequence[Json]) -> No
     }
     page.text("Dots finished. Rings were pruned, and show their score then. Crosses failed.")
     drawn = []
-    for name, text in {"trial": "uniform", **config["ranges"]}.items():
+    for name, text in {"trial": "uniform", **stored.ranges}.items():
         kind = {"uniform": "linear", "loguniform": "log", "choice": "category"}[text.split("(")[0]]
 
         def x_of(trial: Json, name: str = name, kind: str = kind) -> object:
@@ -64,7 +65,7 @@ def search(page: Page, folder: Path, config: Json, trials: Sequence[Json]) -> No
         | {n: x if type(x) in (int, float) else settings.text_of(x) for n, x in t["flags"].items()}
         | {"step": t.get("steps"), "seconds": t.get("seconds")}
         | {"cause": progress.last_line(t["cause"]) if "cause" in t else None}
-        for t in progress.ranked(trials, config["search"]["minimize"])
+        for t in progress.ranked(trials, stored.search["minimize"])
     ]
     page.table("trials", rows, run=folder.name)
 
@@ -74,7 +75,7 @@ def _sortable(trial: Json, name: str) -> bool:
 
 
 def population(page: Page, run: LoggedRun, name: str) -> None:
-    evolution, count = run.config["evolution"], len(run.members)
+    evolution, count = run.stored.evolution or {}, len(run.members)
     rows = list(files.read_lines(run.folder / file_names.LINEAGE, "generation", "hyper"))
     rows = rows[: len(rows) // count * count]
     page.heading(f"Population {name}")
@@ -164,7 +165,7 @@ def time_spent(page: Page, names: Mapping[LoggedRun, str]) -> None:
         }
         rows.append(
             {"run": name, "status": run.summary.get("status", "unfinished")}
-            | {"device": "{devices} x {device_kind}".format(**run.config["hardware"])}
+            | {"device": "{devices} x {device_kind}".format(**run.stored.hardware)}
             | {"steps per second": len(run.members) * run.steps[-1] / max(seconds, 1e-3)}
             | {"compiling": run.summary.get("compile_seconds"), "training": seconds}
             | {f"of it {part}": x for part, x in parts.items()}

@@ -78,15 +78,15 @@ def _page(found: sources.Sources, logged_runs: list[LoggedRun], groups: list[See
     for note in _warnings(names, groups, searches):
         page.text(note, warning=True)
         warn(note)
-    for folder, (config, trials) in searches.items():
-        histories.search(page, folder, config, trials)
+    for folder, (search, trials) in searches.items():
+        histories.search(page, folder, search, trials)
     if found.bred:
         histories.bred(page, found.bred)
     if logged_runs:
         colours = sections.across_envs(page, groups)
         for env, on_env in runs.by_env(groups).items():
             sections.one_env(page, env, on_env, colours)
-        for run in (run for run in logged_runs if "evolution" in run.config):
+        for run in (run for run in logged_runs if run.stored.evolution):
             histories.population(page, run, names[run])
         sections.settings(page, groups)
         histories.time_spent(page, names)
@@ -106,7 +106,7 @@ def _warnings(
         if run.summary.get("status") != "finished":
             notes.append(
                 f"{name} is unfinished: it has logged {run.steps[-1]:,} of "
-                f"{run.config['total_steps']:,} steps."
+                f"{run.stored.flags['total_steps']:,} steps."
             )
         if lost := sum(member["status"] != "ok" for member in run.members):
             notes.append(
@@ -114,7 +114,7 @@ def _warnings(
                 "their last good weights, and count in every score."
             )
     for env, on_env in runs.by_env(groups).items():
-        first, *others = (group.seeds[0].run.config["source_files"] for group in on_env)
+        first, *others = (group.seeds[0].run.stored.source_files for group in on_env)
         if changed := sorted({name for other in others for name in edited(first, other)}):
             notes.append(f"The runs on {env} differ in {' and '.join(changed)}, so they are apart.")
     for group in groups:

@@ -11,13 +11,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxrl_e2e.config.config import METADATA
 from jaxrl_e2e.config.options import OPERATIONAL
 from jaxrl_e2e.config.sources import digest
+from jaxrl_e2e.config.stored import StoredRun
 from jaxrl_e2e.core import schedules, settings
 from jaxrl_e2e.core.settings import Json
 from jaxrl_e2e.core.types import ENV_PREFIX
 from jaxrl_e2e.storage import directory, file_names, metric_log, weights
+from jaxrl_e2e.storage.runs import open_run
 from jaxrl_e2e.storage.scores import (
     MATCH_COLUMNS,
     PER_STEP,
@@ -31,7 +32,7 @@ from jaxrl_e2e.system import redaction, usercode
 from jaxrl_e2e.system.errors import RunError, UsageError
 
 POINTS = 200  # Of a curve, at most.
-_NOT_SETTINGS = {*OPERATIONAL, *METADATA, "seed", "num_seeds", "env", "log_info"}
+_NOT_SETTINGS = {*OPERATIONAL, "seed", "num_seeds", "env", "log_info"}
 _PREFERRED_LABELS = ("agent", "merge", "preset", "network", "learning_rate")
 
 
@@ -40,7 +41,7 @@ class LoggedRun:
     """One run directory."""
 
     folder: Path
-    config: Json
+    stored: StoredRun
     summary: Json
     columns: dict[str, np.ndarray]  # [member, log point]
     late: WeightedMeans
@@ -110,7 +111,7 @@ class SeedGroup:
 
 
 def read(folder: Path) -> LoggedRun:
-    config = directory.read_config(folder)
+    stored = open_run(folder)
     summary = directory.read_summary(folder)
     if not summary and (folder / file_names.SUMMARY).exists():
         raise UsageError(
@@ -128,31 +129,30 @@ def read(folder: Path) -> LoggedRun:
         columns = metric_log.to_columns(rows)
         count, last = len(columns["step"]), int(columns["step"][0, -1])
         late = WeightedMeans(rows, count, (RETURN, PER_STEP, RATING), late_start(last))
-        members = summary.get("members") or _members_so_far(folder, config, count)
+        members = summary.get("members") or _members_so_far(stored, count)
     except (LookupError, ValueError) as error:
         raise UsageError(
             f"{folder} has no whole log point yet. Let it train, or resume it."
         ) from error
-    return LoggedRun(folder, config, summary, columns, late, members)
+    return LoggedRun(folder, stored, summary, columns, late, members)
 
 
-def _members_so_far(folder: Path, config: Json, count: int) -> list[Json]:
+def _members_so_far(run: StoredRun, count: int) -> list[Json]:
     """Of a run that is training or was killed, and so has no summary."""
     try:
-        diverged = weights.of_run(folder, "last", only_health=True)["diverged"]
+        diverged = weights.of_run(run.folder, "last", teams=())["diverged"]
     except (UsageError, RunError):
         diverged = np.zeros(count, bool)
-    params = config.get("env_params", {})
-    flags = config | {ENV_PREFIX + name: params[name] for name in config.get("swept_params", ())}
+    flags = run.flags | {ENV_PREFIX + n: run.flags["env_params"][n] for n in run.swept_params}
     swept = {
         name: values
         for name, values in flags.items()
         if isinstance(values, list) and len(values) > 1
         if isinstance(values[0], float) or schedules.is_schedule(values[0])
     }
-    shape = [*map(len, swept.values()), config["num_seeds"]]
+    shape = [*map(len, swept.values()), flags["num_seeds"]]
     return [
-        {"seed": config["seed"] + int(position[-1]), "status": "diverged" if lost else "ok"}
+        {"seed": flags["seed"] + int(position[-1]), "status": "diverged" if lost else "ok"}
         | {"hyper": {name: swept[name][i] for name, i in zip(swept, position, strict=False)}}
         for position, lost in zip(np.ndindex(*shape), diverged, strict=True)
     ]
@@ -170,17 +170,16 @@ def _text(name: str, value: object) -> str:
 
 def settings_of(run: LoggedRun, only_plain: bool = False) -> list[Json]:
     """Each member's flags that shape learning, with secrets hidden as by `redact`."""
-    config = run.config
-    kept = {name: x for name, x in config.items() if name not in _NOT_SETTINGS}
-    kept = {"mask_actions": True, **kept, "revision": config.get("revision", 0)}
-    kept |= {ENV_PREFIX + name: x for name, x in kept.pop("env_params", {}).items()}
-    kept |= {f"{flag} version": digest(hashes) for flag, hashes in config["source_files"].items()}
-    if "earlier_sources" in config:
-        kept["edited from"] = config["earlier_sources"]
-    if "extended_timeline" in config and config["lr_schedule"] in ("linear", "cosine"):
-        kept["extended at"] = config["extended_timeline"]["start"] * config["batch_size"]
+    stored = run.stored
+    kept = {name: x for name, x in stored.flags.items() if name not in _NOT_SETTINGS}
+    kept |= {ENV_PREFIX + name: x for name, x in (kept.pop("env_params") or {}).items()}
+    kept |= {f"{flag} version": digest(hashes) for flag, hashes in stored.source_files.items()}
+    if stored.earlier_sources:
+        kept["edited from"] = stored.earlier_sources
+    if stored.extended_timeline and kept["lr_schedule"] in ("linear", "cosine"):
+        kept["extended at"] = stored.extended_timeline["start"] * kept["batch_size"]
     common = redaction.redact(kept, only_plain)
-    if evolution := config.get("evolution"):
+    if evolution := stored.evolution:
         population = {name: evolution[name] for name in ("merge", "population", "generations")}
         return [common | population | evolution["ranges"]] * len(run.members)
     return [common | member["hyper"] for member in run.members]
@@ -212,7 +211,7 @@ def groups_of(logged_runs: Sequence[LoggedRun], labels: Mapping[Path, str]) -> l
     """
     found: dict[object, SeedGroup] = {}
     for run in logged_runs:
-        env, label = run.config["env"], run.config.get("label") or ""
+        env, label = run.stored.flags["env"], run.stored.flags["label"] or ""
         both = zip(settings_of(run), settings_of(run, only_plain=True), strict=True)
         for number, (shown, values) in enumerate(both):
             flags = {name: _text(name, x) for name, x in shown.items()}
@@ -220,8 +219,8 @@ def groups_of(logged_runs: Sequence[LoggedRun], labels: Mapping[Path, str]) -> l
             found.setdefault(key, SeedGroup(env, flags, [], label)).seeds.append(Seed(run, number))
     groups = list(found.values())
     _number_lookalikes(groups)
-    played = {s.config["env"] for s in logged_runs if any(s.late.episodes)}
-    rated = {run.config["env"] for run in logged_runs if RATING in run.columns}
+    played = {s.stored.flags["env"] for s in logged_runs if any(s.late.episodes)}
+    rated = {run.stored.flags["env"] for run in logged_runs if RATING in run.columns}
     env_names = without_paths(group.env for group in groups)
     alike = collections.defaultdict(list)
     for group in groups:

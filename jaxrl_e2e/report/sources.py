@@ -7,10 +7,11 @@ from typing import NamedTuple
 from jaxrl_e2e.core.settings import Json
 from jaxrl_e2e.searching import study
 from jaxrl_e2e.storage import directory, file_names, files, metric_log
+from jaxrl_e2e.storage.runs import StoredSearch, open_any
 from jaxrl_e2e.system import redaction
 from jaxrl_e2e.system.errors import UsageError
 
-Searches = dict[Path, tuple[Json, list[Json]]]  # Each one's config and trials.
+Searches = dict[Path, tuple[StoredSearch, list[Json]]]  # Each with its trials.
 
 
 class Sources(NamedTuple):
@@ -38,17 +39,16 @@ def find(names: Sequence[str]) -> Sources:
     searches, run_dirs = {}, []
     bred = list(filter(_is_bred, folders))
     for folder in (folder for folder in folders if folder not in bred):
-        config = directory.read_config(folder, search=True)
-        if directory.command_of(config) == "search":
-            searches[folder] = config, _trials(folder)
+        if isinstance(stored := open_any(folder), StoredSearch):
+            searches[folder] = stored, _trials(folder)
             run_dirs += _runs_of(folder, *searches[folder])
         else:
             run_dirs.append(folder)
     labels = {
         run: f"{folder.name + ' ' if len(folders) > 1 else ''}trial {run.name}"
-        for folder, (config, _) in searches.items()
+        for folder, (stored, _) in searches.items()
         for run in (folder / study.FOLDER).glob("*")
-        if not config["search"]["grid"]
+        if not stored.search["grid"]
     }
     return Sources(folders, searches, list(dict.fromkeys(run_dirs)), labels, bred)
 
@@ -76,8 +76,8 @@ def _trials(folder: Path) -> list[Json]:
     return trials
 
 
-def _runs_of(folder: Path, config: Json, trials: list[Json]) -> list[Path]:
+def _runs_of(folder: Path, stored: StoredSearch, trials: list[Json]) -> list[Path]:
     """Every cell of a grid that trained at all, but only the finished trials of a search."""
-    wanted = (study.FINISHED, study.DIVERGED) if config["search"]["grid"] else (study.FINISHED,)
+    wanted = (study.FINISHED, study.DIVERGED) if stored.search["grid"] else (study.FINISHED,)
     trained = (folder / study.FOLDER / str(t["trial"]) for t in trials if t["status"] in wanted)
     return [run for run in trained if next(metric_log.read_rows(run), None)]

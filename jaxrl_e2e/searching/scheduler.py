@@ -157,7 +157,7 @@ class Scheduler:
             folder.parent.mkdir(exist_ok=True)
         buckets.fetch(folder)
         fixed, hardware = self._space.fixed, self._workers.resources[worker].flags
-        fixed = self._space.pinned | fixed | {"trust_code": self._space.trust_code}
+        fixed = self._space.defaults | fixed | {"trust_code": self._space.trust_code}
         trials = [fixed | x | hardware | {"run_dir": os.fspath(own)} for own, x in drawn.items()]
         trials = [{name: x for name, x in flags.items() if x is not None} for flags in trials]
         request = {"trials": trials, "measures": self._measures, "folder": os.fspath(folder)}

@@ -1,7 +1,6 @@
 """`search`: from what the user gave, through the trials, to the winner's second run."""
 
 import contextlib
-import dataclasses
 import math
 import os
 import shlex
@@ -13,7 +12,8 @@ from jaxrl_e2e.backend import hardware
 from jaxrl_e2e.config import flagfiles, trust
 from jaxrl_e2e.config.options import OPERATIONAL, Options
 from jaxrl_e2e.config.resolve import Request
-from jaxrl_e2e.core import revisions, settings
+from jaxrl_e2e.config.stored import FORMAT
+from jaxrl_e2e.core import settings
 from jaxrl_e2e.core.settings import Json
 from jaxrl_e2e.searching import workers
 from jaxrl_e2e.searching.progress import (
@@ -26,7 +26,7 @@ from jaxrl_e2e.searching.progress import (
 from jaxrl_e2e.searching.scheduler import Scheduler
 from jaxrl_e2e.searching.space import SearchSpace, check_trials, define, reproducible
 from jaxrl_e2e.searching.study import FINISHED, RUNNING, Study
-from jaxrl_e2e.storage import directory, file_names, files, migrate
+from jaxrl_e2e.storage import directory, file_names, files, runs
 from jaxrl_e2e.storage.bucket import paths as buckets
 from jaxrl_e2e.storage.directory import RunDir
 from jaxrl_e2e.system import locations, redaction
@@ -49,17 +49,14 @@ def search(request: Request, flags: Mapping[str, object], texts: Mapping[str, st
     """
     options = settings.make(Options, request.values)
     folder = directory.absolute(options.run_dir) if options.run_dir else None
-    stored = directory.stored_config(folder, "search") if folder else None
-    if folder and stored:
-        is_trusted = directory.trusts(folder, stored, options.trust_code)
-        trust.require(stored["flags"], request.values, folder, is_trusted)
-        trust.require(stored["ranges"], texts, folder, is_trusted)
+    stored = runs.open_search(folder) if folder else None
+    if stored:
+        trust.require(stored.flags, request.values, folder, options.trust_code, stored.is_own)
+        trust.require(stored.ranges, texts, folder, options.trust_code, stored.is_own)
     space = define(request, flags, texts, stored)
-    if folder and stored:
-        space = dataclasses.replace(space, pinned=migrate.defaults_of_search(folder, stored))
     require("optuna", "search")
-    if stored and bool(stored["storage"]) != bool(space.search.storage):
-        where = f"{stored['storage']}. Give --storage again" if stored["storage"] else "its folder"
+    if stored and bool(stored.storage) != bool(space.search.storage):
+        where = f"{stored.storage}. Give --storage again" if stored.storage else "its folder"
         raise UsageError(f"The search in {folder} keeps its study in {where}.")
     platform, present = hardware.find_devices(options.platform)
     allocated = workers.allocate(options, space.search.workers, platform, present)[: space.trials]
@@ -96,18 +93,16 @@ def _open(space: SearchSpace, folder: Path | None) -> tuple[RunDir, Study]:
     folder = folder or Path(directory.new_folder(space.fixed.get("env", "grid"), "search"))
     with directory.claimed(folder, patience=60), files.writing(folder):
         run_dir = RunDir(folder)
-        stored = directory.stored_config(folder, "search")  # Another machine may have been first.
-        folder_id = stored["id"] if stored else folder_id
-        metadata = {"format": revisions.FORMAT, "command": "search", "id": folder_id}
-        config = trust.signed(
-            metadata | space.config() | {"storage": url and redaction.redact(url)}
-        )
+        stored = runs.open_search(folder)  # Another machine may have been first.
+        folder_id = stored.id if stored else folder_id
+        config = {"command": "search", "id": folder_id} | space.config()
+        config |= {"defaults": space.defaults, "storage": url and redaction.redact(url)}
         if not stored:  # First, or a kill would leave a folder that is not a run's.
-            files.write_json(folder / file_names.CONFIG, config)
+            runs.write_config(folder, config)
         study = Study(space, run_dir, folder_id)
         study.check_code()
         if stored:  # Only once the study has accepted the flags.
-            files.write_json(folder / file_names.CONFIG, config)
+            runs.write_config(folder, config)
         (folder / file_names.SUMMARY).unlink(missing_ok=True)
         run_dir.publish()
     return run_dir, study
@@ -140,7 +135,7 @@ def _conclude(
     best = dict(order[0]) if order and order[0]["status"] == FINISHED else None
     if best:
         best["flags"] = study.flags_of(best["trial"])
-        given = space.pinned | space.fixed | best["flags"]
+        given = space.defaults | space.fixed | best["flags"]
         flags = {n: v for n, v in given.items() if n not in OPERATIONAL}
         flags = redaction.redact(reproducible(flags, space), only_plain=True)
         heading = f"# Trial {best['trial']}: {study.measure} {best['score']} in the search."
@@ -155,7 +150,7 @@ def _conclude(
         best |= _second_run(space, best, scheduler, folder, console)
         lock.release()
     status = "stopped" if scheduler.stopping else "finished" if best else "failed"
-    summary = {"format": revisions.FORMAT, "status": status, "measure": study.measure}
+    summary = {"format": FORMAT, "status": status, "measure": study.measure}
     with run_dir.shared():
         files.write_json(folder / file_names.SUMMARY, summary | {"best": redaction.redact(best)})
     run_dir.publish()

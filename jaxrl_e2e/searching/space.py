@@ -18,6 +18,7 @@ from jaxrl_e2e.core import ranges, references, schedules, settings
 from jaxrl_e2e.core.settings import Json, Values, setting
 from jaxrl_e2e.envs import registry as envs
 from jaxrl_e2e.envs.suites import foreign
+from jaxrl_e2e.storage.runs import StoredSearch
 from jaxrl_e2e.storage.scores import MATCH_COLUMNS
 from jaxrl_e2e.system import locations, redaction, usercode
 from jaxrl_e2e.system.errors import UsageError, unknown
@@ -83,7 +84,7 @@ class SearchSpace:
         objects: The fixed flags that were given from Python, and of which JSON has only the names.
         trust_code: As it was given, for the runs that the trials resume or start from.
         object_files: The hashes of `objects`, from before building an env could change their state.
-        pinned: Defaults that have changed since the first trial, as that had them.
+        defaults: Values below `fixed`, which keep later trials like the first.
     """
 
     search: Search
@@ -94,7 +95,7 @@ class SearchSpace:
     objects: Json = dataclasses.field(default_factory=dict)
     trust_code: bool | None = None
     object_files: sources.SourceFiles = dataclasses.field(default_factory=dict)
-    pinned: Json = dataclasses.field(default_factory=dict)
+    defaults: Json = dataclasses.field(default_factory=dict)
 
     def source_files(self) -> sources.SourceFiles:
         """The hashes of the user's files, as they are now. A choice counts under its number."""
@@ -161,7 +162,7 @@ def define(
     request: resolve.Request,
     flags: Mapping[str, object],
     texts: Mapping[str, str],
-    stored: Json | None,
+    stored: StoredSearch | None,
 ) -> SearchSpace:
     """Check what the user gave.
 
@@ -169,7 +170,7 @@ def define(
         request: The flags of the trials.
         flags: Those of `Search` that were given.
         texts: The ranges, by flag.
-        stored: The config.json of the search that is being resumed, or None.
+        stored: The search that is being resumed, or None.
     """
     if refused := sorted(request.values.keys() & _ONE_PROGRAM):
         raise UsageError(
@@ -179,11 +180,11 @@ def define(
     if refused := sorted(texts.keys() & {*_FIXED, *settings.describe(Search)}):
         hint = " For several seeds in each trial, use --num_seeds." if refused[0] == "seed" else ""
         raise UsageError(f"--{refused[0]} cannot vary in a search. Give it one value.{hint}")
-    before = stored or {"search": {}, "flags": {}, "ranges": {}}
+    before = stored or StoredSearch()
     values, fixed = settings.read_all(Search, flags), settings.read_all(Options, request.values)
-    all_texts, known = before["ranges"] | dict(texts), settings.describe(Options)
+    all_texts, known = before.ranges | dict(texts), settings.describe(Options)
     deciding = "agent", "preset", "init_from", "frozen_teams", "trust_code"
-    choices = [{name: x for name, x in (before["flags"] | fixed).items() if name in deciding}]
+    choices = [{name: x for name, x in (before.flags | fixed).items() if name in deciding}]
     if "agent" in all_texts:
         choices = [
             choices[0] | {"agent": name}
@@ -196,8 +197,8 @@ def define(
             raise agents.unknown_flag(refused[0], given.agent_class, list(known))
         fixed |= {name: x for name, x in given.values.items() if name not in choice}
         varied = ranges.parse_all(known, all_texts)
-    references.refuse_secrets(fixed, before["flags"])
-    for name in (name for name in texts if str(varied[name]) != before["ranges"].get(name)):
+    references.refuse_secrets(fixed, before.flags)
+    for name in (name for name in texts if str(varied[name]) != before.ranges.get(name)):
         for value in varied[name].values:
             references.refuse_secrets({name: value})
     trust_code = fixed.get("trust_code")
@@ -206,7 +207,7 @@ def define(
         {n: v for n, v in fixed.items() if n not in PER_INVOCATION | {"run_dir"}}, known
     )
     if stored:
-        old = stored["search"] | stored["flags"] | stored["ranges"]
+        old = stored.search | stored.flags | stored.ranges
         new = values | fixed | {name: str(varied[name]) for name in texts}
         is_replaced = redaction.replaces_secrets(old.get("env_kwargs"), new.get("env_kwargs"))
         free = {*_FREE, *_LOCAL, *["env_kwargs"] * is_replaced}
@@ -217,10 +218,11 @@ def define(
         if known[name].sweepable and not any(map(schedules.is_schedule, allowed.values))
     )
     space = SearchSpace(
-        Search(**before["search"] | values),
-        before["flags"] | fixed,
+        Search(**before.search | values),
+        before.flags | fixed,
         varied,
         floats=floats,
+        defaults=before.defaults,
         objects=objects,
         trust_code=trust_code,
         object_files=sources.files_of({n: objects[n] for n in objects.keys() & CODE_FLAGS}, {}),

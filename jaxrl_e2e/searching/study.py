@@ -15,7 +15,7 @@ from jaxrl_e2e.core import settings
 from jaxrl_e2e.core.ranges import Range
 from jaxrl_e2e.core.settings import Json
 from jaxrl_e2e.searching.space import SearchSpace
-from jaxrl_e2e.storage import directory, file_names, files
+from jaxrl_e2e.storage import file_names, files, runs
 from jaxrl_e2e.storage.directory import RunDir
 from jaxrl_e2e.storage.scores import PER_STEP, RATING, RETURN
 from jaxrl_e2e.system import redaction
@@ -139,7 +139,7 @@ class Study:
             before = trial.user_attrs.get("source_files")
             folder = self._folder / FOLDER / str(trial.number)
             if before is None and (folder / file_names.CONFIG).exists():
-                before = directory.read_config(folder)["source_files"]
+                before = runs.open_run(folder).source_files
             if edited := sources.edited(before or {}, now):
                 raise UsageError(
                     f"The code has changed since trial {trial.number}, in {' and '.join(edited)}, "

@@ -9,14 +9,23 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from jaxrl_e2e.config.config import Config
+from jaxrl_e2e.config.stored import StoredRun
 from jaxrl_e2e.core import schedules
 from jaxrl_e2e.core.settings import Json
-from jaxrl_e2e.storage import checkpoints, directory, file_names, files, metric_log, stored_policy
+from jaxrl_e2e.storage import (
+    checkpoints,
+    directory,
+    file_names,
+    files,
+    metric_log,
+    runs,
+    stored_policy,
+)
 from jaxrl_e2e.storage.saver import Saver
 from jaxrl_e2e.system.errors import RunError
 
 
-def joint_config(first: Config, trials: Sequence[Json], stored: Json | None) -> Config:
+def joint_config(first: Config, trials: Sequence[Json], stored: StoredRun | None) -> Config:
     """The first trial's config, with the seeds of every trial as members."""
     seeds = first.options.num_seeds
     by_member = {
@@ -35,7 +44,7 @@ def separate(joint: Path, config: Config, trials: Sequence[Json]) -> None:
     checkpoint, seeds = checkpoints.newest_good(joint), config.options.num_seeds
     assert checkpoint is not None
     arrays, rows = checkpoint.on_host(("",)), list(metric_log.read_rows(joint))
-    stored, summary = directory.read_config(joint), directory.read_summary(joint)
+    stored, summary = runs.open_run(joint).record, directory.read_summary(joint)
     for number, flags in enumerate(trials):
         own, folder = slice(number * seeds, (number + 1) * seeds), Path(flags["run_dir"])
         partial = folder.with_name(f".{folder.name}.partial")
@@ -47,7 +56,7 @@ def separate(joint: Path, config: Config, trials: Sequence[Json]) -> None:
 
         with directory.claimed(partial) as run_dir, run_dir.writing():
             changes = {name: flags[name] for name in flags.keys() & {*config.hyper, "run_dir"}}
-            files.write_json(partial / file_names.CONFIG, stored | changes)
+            runs.write_config(partial, stored | changes)
             for policy in joint.glob(f"*{stored_policy.SUFFIX}"):
                 shutil.copy(policy, partial)
             log = metric_log.MetricLog(run_dir, seeds, 0, 0)

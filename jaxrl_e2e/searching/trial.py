@@ -129,8 +129,7 @@ class TrialRunner:
     def _cached_for(self, config: Config) -> _Cached:
         shape = {n: v for n, v in config.flags.items() if n not in (*_DATA, *config.hyper)}
         key = json.dumps(
-            [shape, list(config.member_settings.hyper), config.num_members, config.agent.revision],
-            sort_keys=True,
+            [shape, list(config.member_settings.hyper), config.num_members], sort_keys=True
         )
         cached = self._compile_cache.setdefault(key, _Cached(config.env))
         self._compile_cache.move_to_end(key)

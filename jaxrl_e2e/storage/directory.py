@@ -1,4 +1,4 @@
-"""The run directory: finding one, recognising it, and claiming it."""
+"""The run directory: finding one, and claiming it."""
 
 import contextlib
 import os
@@ -10,20 +10,15 @@ from pathlib import Path
 
 import filelock
 
-from jaxrl_e2e.config import trust
 from jaxrl_e2e.config.options import CODE_FLAGS
-from jaxrl_e2e.core import revisions
 from jaxrl_e2e.core.settings import Json
-from jaxrl_e2e.storage import files, migrate
+from jaxrl_e2e.storage import files
 from jaxrl_e2e.storage.bucket import paths as buckets
 from jaxrl_e2e.storage.bucket.mirror import in_use
-from jaxrl_e2e.storage.file_names import CONFIG, LOCK, METRICS, NEWEST, STAGING, SUMMARY, TRIALS
+from jaxrl_e2e.storage.file_names import CONFIG, LOCK, METRICS, NEWEST, STAGING, SUMMARY
 from jaxrl_e2e.system import locations, redaction
 from jaxrl_e2e.system.errors import RunError, UsageError
 
-_REQUIRED: dict[str, type] = dict.fromkeys(("agent", "base_agent", "env", "network"), str)
-_REQUIRED |= dict.fromkeys(("spaces", "sources", "versions"), dict)
-_REQUIRED |= dict.fromkeys(("seed", "num_seeds", "total_steps"), int)
 _OTHER_FORMATS = ".csv .docx .eps .gif .h5 .htm .html .jpeg .jpg .json .md .mp4 .npy .npz .onnx"
 _OTHER_FORMATS += " .parquet .pdf .pkl .png .pt .pth .safetensors .svg .tex .tflite .tsv .xls .xlsx"
 # What a start that was killed at once, or a file browser, may leave in a new folder.
@@ -77,54 +72,10 @@ def check_output(
     return path
 
 
-def command_of(config: Json) -> str:
-    """The command that made a directory."""
-    return config.get("command", "train")
-
-
-def read_config(folder: Path, search: bool = False) -> Json:
-    """The config of a training run or a population; with `search`, of a search too."""
-    config = files.read_json(folder / CONFIG)
-    if not isinstance(config, dict) or not isinstance(config.get("format"), int):
-        if (folder / CONFIG).exists() and any((folder / n).exists() for n in (METRICS, TRIALS)):
-            raise UsageError(f"{folder / CONFIG} is damaged. Restore it from a copy.")
-        why = f"has no {CONFIG} of a run" if folder.exists() else "does not exist"
-        raise UsageError(f"{folder} is not a run directory: it {why}.")
-    for key, newest in (("format", revisions.FORMAT), ("revision", revisions.CURRENT)):
-        if isinstance(config.get(key), int) and config[key] > newest:
-            raise UsageError(
-                f"{folder} has {key} {config[key]}, which is newer than this version's {newest}. "
-                "Upgrade jaxrl-e2e to open it."
-            )
-    if command_of(config) == "search":
-        if not search:
-            raise UsageError(
-                f"{folder} holds a search. Name one of its runs: {TRIALS} gives each run_dir."
-            )
-        required: dict[str, type] = dict.fromkeys(("search", "flags", "ranges"), dict)
-    else:
-        required = _REQUIRED
-    if bad := [key for key, kind in required.items() if not isinstance(config.get(key), kind)]:
-        raise damaged_config(folder, bad[0])
-    redaction.redact(config)  # An old run may hold secrets, which are hidden from here on.
-    return config if command_of(config) == "search" else migrate.config(config)
-
-
 def without_secrets(flags: Json) -> Json:
     """Paths stay whole, since they are used again, and a secret may be a word in one."""
     paths = flags.keys() & {*CODE_FLAGS, "run_dir", "init_from", "frozen_teams", "env_python"}
     return redaction.redact(flags) | {name: flags[name] for name in paths}
-
-
-def trusts(folder: Path, config: Json, trust_code: bool | None) -> bool | None:
-    """The flag `--trust_code`, which is on by default for the user's own runs."""
-    if trust_code is not None:
-        return trust_code
-    return trust.is_signed(config) or migrate.was_written_here(folder, config) or None
-
-
-def damaged_config(folder: Path, key: str) -> UsageError:
-    return UsageError(f"{folder / CONFIG} is damaged: '{key}' is wrong. Restore it from a copy.")
 
 
 def read_summary(folder: Path) -> Json:
@@ -133,26 +84,14 @@ def read_summary(folder: Path) -> Json:
     return summary if isinstance(summary, dict) else {}
 
 
-def stored_config(folder: Path, command: str) -> Json | None:
-    """The config of the run in this folder, or None where a new run may start."""
+def is_empty(folder: Path) -> bool:
+    """Whether a folder is missing, or holds nothing that a new run must leave alone."""
     try:
-        others = {path.name for path in folder.iterdir()} - _HARMLESS
+        return {path.name for path in folder.iterdir()} <= _HARMLESS
     except FileNotFoundError:
-        return None
+        return True
     except OSError as error:
         raise _unwritable(folder, error) from error
-    if others and CONFIG not in others:
-        raise UsageError(
-            f"{folder} is not empty and is not a run directory, so nothing is written there. "
-            "Choose a new or empty --run_dir."
-        )
-    config = read_config(folder, search=True) if others else None
-    if config and command_of(config) != command:
-        raise UsageError(
-            f"{folder} was made by `{command_of(config)}`. Resume it with "
-            f"`{command_line(command_of(config), 'run_dir', folder)}`, or choose another --run_dir."
-        )
-    return config
 
 
 def new_folder(env: str, agent: str) -> str:

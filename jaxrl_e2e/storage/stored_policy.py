@@ -17,8 +17,8 @@ from jax.typing import DTypeLike
 from jaxrl_e2e import backend
 from jaxrl_e2e.agents.base import Agent
 from jaxrl_e2e.config.config import Config, hyper_of
+from jaxrl_e2e.config.stored import StoredRun
 from jaxrl_e2e.core import spaces
-from jaxrl_e2e.core.settings import Json
 from jaxrl_e2e.core.types import Array, Clock, Inputs, Prediction, Tree
 from jaxrl_e2e.networks.heads import Head, head_for
 from jaxrl_e2e.networks.model import Model
@@ -37,11 +37,12 @@ defined_here: dict[str, object] = {}
 
 
 def file_name(team: str | None) -> str:
-    return f"policy{SUFFIX}" if team is None else f"policy.{team}{SUFFIX}"
+    return f"policy.{team}{SUFFIX}" if team else f"policy{SUFFIX}"
 
 
-def needs_code(config: Json) -> bool:
-    return bool(config.get("own_network")) or usercode.is_users(config["network"])
+def needs_code(run: StoredRun) -> bool:
+    """Whether a run's policy is built by the user's code."""
+    return run.own_network or usercode.is_users(run.flags["network"])
 
 
 def serialize(config: Config, params: Tree) -> bytes:

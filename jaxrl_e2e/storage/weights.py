@@ -1,26 +1,45 @@
-"""One member's weights and normaliser, as a run or an .npz file holds them."""
+"""Weights and normalisers, as a run or an .npz file holds them, and that file's notes."""
 
 import hashlib
 import json
 import zipfile
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import BinaryIO
 
 import numpy as np
 
-from jaxrl_e2e.core import spaces
+from jaxrl_e2e.config.options import OPERATIONAL
+from jaxrl_e2e.config.stored import METADATA, SOLE_TEAM, StoredRun
+from jaxrl_e2e.core import schedules, spaces
 from jaxrl_e2e.core.settings import Json
+from jaxrl_e2e.core.types import ENV_PREFIX
 from jaxrl_e2e.networks.images import input_divisor
-from jaxrl_e2e.storage import checkpoints, file_names, migrate
-from jaxrl_e2e.storage.array_names import ACTING, BEST, MOMENTS
+from jaxrl_e2e.storage import checkpoints, directory, file_names, metric_log, scores
+from jaxrl_e2e.storage.array_names import ACTING, BEST, MOMENTS, nested
 from jaxrl_e2e.storage.bucket import paths as buckets
 from jaxrl_e2e.storage.checkpoints import Checkpoint
-from jaxrl_e2e.storage.teams import array_name
+from jaxrl_e2e.storage.migrate import records
 from jaxrl_e2e.system.errors import RunError, UsageError
 from jaxrl_e2e.system.streams import warn
 
 Weights = dict[str, np.ndarray]
+OF_ONE_RUN = {*OPERATIONAL, *METADATA, "seed", "num_seeds", "init_from", "frozen_teams"}
+
+
+def name_in_run(name: str, team: str) -> str:
+    """The stored name of a team's array: `learner.TEAM.…`, or for a sole team `learner.…`."""
+    return name.replace("learner.", f"learner.{team}.", 1) if team else name
+
+
+def of_team(weights: Weights, team: str) -> Weights:
+    """A run's arrays without other teams' learners, and named as those of a sole team."""
+    own = name_in_run("learner.", team)
+    return {
+        name.replace(own, "learner.", 1): x
+        for name, x in weights.items()
+        if name.startswith(own) or not name.startswith("learner.")
+    }
 
 
 def _open(run_dir: Path, which: str | int, warn: Callable[[str], None]) -> Checkpoint:
@@ -45,18 +64,16 @@ def _open(run_dir: Path, which: str | int, warn: Callable[[str], None]) -> Check
         raise RunError(f"In {run_dir}, checkpoint {which} is damaged: {error}.") from error
 
 
-def of_run(
-    run_dir: Path, which: str | int, only_health: bool = False, teams: Sequence[str] = ()
-) -> Weights:
-    """Every member's weights, normalisers and floats, with its `step` and whether it `diverged`."""
-    of_teams = [array_name(name, team) for team in teams for name in ACTING]
+def of_run(run_dir: Path, which: str | int, teams: Iterable[str] = (SOLE_TEAM,)) -> Weights:
+    """Every member's floats, `step`, whether it `diverged`, and the weights of these teams."""
+    of_teams = [name_in_run(name, team) for team in teams for name in ACTING]
     while True:
         present = checkpoints.steps_in(run_dir)
         notes: list[str] = []
         try:
             checkpoint = _open(run_dir, which, notes.append)
-            prefixes = (f"{BEST}.",) if which == BEST else (*(of_teams or ACTING), "hyper.")
-            arrays = checkpoint.on_host(("health.cause", *(() if only_health else prefixes)))
+            prefixes = (f"{BEST}.",) if which == BEST else (*of_teams, "hyper.")
+            arrays = checkpoint.on_host(("health.cause", *prefixes))
             break
         except Exception:
             buckets.download(run_dir)
@@ -88,11 +105,12 @@ def of_member(weights: Weights, member: int | str) -> Weights:
     return {name: x[number] for name, x in weights.items() if name.startswith(ACTING)}
 
 
-def input_divisors(config: Json) -> list[float]:
-    """What each box of an observation is divided by, if they are not standardised."""
-    parts = spaces.leaves(spaces.from_json(config["spaces"]["observation"]))
-    boxes = (part for part in parts if isinstance(part, spaces.Box) and not config["normalize_obs"])
-    return [input_divisor(box, config["scale_float_images"]) for box in boxes]
+def input_divisors(run: StoredRun, team: str) -> list[float]:
+    """What each box of a team's observation is divided by, if they are not standardised."""
+    if run.flags["normalize_obs"]:
+        return []
+    boxes = (x for x in spaces.leaves(run.teams[team].observation) if isinstance(x, spaces.Box))
+    return [input_divisor(box, run.flags["scale_float_images"]) for box in boxes]
 
 
 def mean_of(members: Sequence[Weights]) -> Weights:
@@ -127,16 +145,48 @@ def digest(weights: Weights) -> str:
     return hashlib.sha256(data).hexdigest()[:12]
 
 
+def notes_of(run: StoredRun, team: str, weights: Weights, member: int) -> Json:
+    """What a member's weights compute: its flags, with its own value of any that vary."""
+    flags = {name: x for name, x in run.flags.items() if name not in OF_ONE_RUN}
+    flags |= {"env_params": dict(flags["env_params"] or {}), "team": team or None}
+    floats = {name: metric_log.shortest(x[member]) for name, x in nested(weights, "hyper").items()}
+    for name, value in schedules.from_floats(floats).items():
+        owner = flags["env_params"] if name.startswith(ENV_PREFIX) else flags
+        owner[name.removeprefix(ENV_PREFIX)] = value if isinstance(value, float) else str(value)
+    return {
+        "flags": directory.without_secrets(flags),
+        "acts_as": run.flags["agent"] if run.own_network else run.base_agent,
+        "divisors": input_divisors(run, team),
+        "source_files": run.source_files,
+    }
+
+
+def notes_for_breeding(run: StoredRun, weights: Weights, member: int) -> Json:
+    """A member's score by the step of these weights, and its descent."""
+    step = int(weights["step"][member])
+    rows = [row for row in metric_log.read_rows(run.folder) if row["step"] <= step]
+    rated = [scores.RATING] if rows and scores.RATING in rows[0] else []
+    results = scores.of_members(rows, len(weights["step"]), step, [*rated, scores.RETURN])
+    measure = scores.measure_of(results)
+    return {
+        "step": step,
+        "measure": measure,
+        "score": results[member][measure],
+        "descent": run.descent or {"generation": 0, "parents": []},
+    }
+
+
 def write_npz(path: Path, weights: Weights, notes: Json) -> None:
     """The notes go into the archive's comment, so that every entry stays an array of floats."""
     arrays: Json = weights
     with open(path, "wb") as file:
         np.savez_compressed(file, **arrays)
-    comment = json.dumps(notes).encode()
+    stamp = {"revision": records.REVISION}
+    comment = json.dumps(stamp | notes).encode()
     if len(comment) > zipfile.ZIP_MAX_COMMENT:
         warn("The run's flags are too long for the file, so `breed` cannot use it.")
         flags = {name: x for name, x in notes["flags"].items() if not name.startswith("env_")}
-        comment = json.dumps({"revision": notes["revision"], "flags": flags}).encode()
+        comment = json.dumps(stamp | {"flags": flags}).encode()
     with zipfile.ZipFile(path, "a") as archive:
         archive.comment = comment
 
@@ -146,4 +196,4 @@ def read_npz(path: str | BinaryIO) -> tuple[Weights, Json]:
     with np.load(path) as file:
         weights = {name: np.asarray(file[name]) for name in file if name.startswith(ACTING)}
         comment = file.zip.comment
-    return weights, migrate.notes(json.loads(comment) if comment.startswith(b'{"') else {})
+    return weights, records.notes(json.loads(comment) if comment.startswith(b'{"') else {})

@@ -15,7 +15,9 @@ _WARM_UP = 0.2  # The share of the remaining updates over which such a rate rise
 
 
 def _is_raised(config: Config) -> bool:
-    return config.stored is not None and config.options.total_steps > config.stored["total_steps"]
+    return (
+        config.stored is not None and config.options.total_steps > config.stored.options.total_steps
+    )
 
 
 def extended(config: Config, done: int) -> Config:
@@ -24,7 +26,7 @@ def extended(config: Config, done: int) -> Config:
     if not done or not _is_raised(config) or (steps and steps >= config.options.total_steps):
         return config
     assert config.stored is not None
-    before = config.timeline_for(config.stored["total_steps"])
+    before = config.timeline_for(config.stored.options.total_steps)
     progress, decay = map(float, before.as_arrays().at(np.float32(done)))
     last = max(config.num_updates, done + 1)
     end = max(before.end, done + 1) if steps else last
@@ -56,7 +58,7 @@ def note(config: Config) -> str:
     if not _is_raised(config):
         return ""
     assert config.stored is not None
-    text = f"--total_steps rises from {config.stored['total_steps']:,} to "
+    text = f"--total_steps rises from {config.stored.options.total_steps:,} to "
     text += f"{config.options.total_steps:,}. Schedules go on from where they are."
     timeline = config.timeline
     if timeline.recovery:

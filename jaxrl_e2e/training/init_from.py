@@ -10,6 +10,7 @@ from jaxrl_e2e.agents import checks, optimizers
 from jaxrl_e2e.agents.base import Agent
 from jaxrl_e2e.config import inheritance
 from jaxrl_e2e.config.config import Config
+from jaxrl_e2e.config.stored import SOLE_TEAM
 from jaxrl_e2e.core import settings
 from jaxrl_e2e.core.settings import Json
 from jaxrl_e2e.core.types import Tree
@@ -17,7 +18,7 @@ from jaxrl_e2e.program import normalizers
 from jaxrl_e2e.program.members import map_members
 from jaxrl_e2e.program.state import Member, State
 from jaxrl_e2e.program.update import Update
-from jaxrl_e2e.storage import teams, weights
+from jaxrl_e2e.storage import weights
 from jaxrl_e2e.storage.array_names import MOMENTS, PARAMS, filled, named, storable
 from jaxrl_e2e.storage.weights import Weights
 from jaxrl_e2e.system.errors import UsageError
@@ -37,16 +38,15 @@ def load(config: Config, update: Update) -> Weights:
             except UsageError as error:
                 text = str(error).replace("--init_from=", "") if frozen else str(error)
                 raise UsageError(f"For the team {team}: {text}" if team else text) from error
-            starts |= {teams.array_name(name, team): x for name, x in mean.items()}
+            starts |= {weights.name_in_run(name, team or ""): x for name, x in mean.items()}
     return starts
 
 
 def _mean_of(names: Sequence[str], config: Config, params: Tree) -> Weights:
     """The sources must all fit `params`: one member's shapes."""
+    team = config.flags["team"] or SOLE_TEAM
     sources = [
-        (config.given_weights.get(name) or weight_sources.read(name)).of_team(
-            name, config.flags["team"]
-        )
+        (config.given_weights.get(name) or weight_sources.read(name)).of_team(name, team)
         for name in names
     ]
     for name, source in zip(names, sources, strict=True):
@@ -56,13 +56,14 @@ def _mean_of(names: Sequence[str], config: Config, params: Tree) -> Weights:
 
 
 def _warn_of_changes(source: str, notes: Json, config: Config) -> None:
-    """Those that the user has asked for, with a flag or with an env of other bounds."""
+    """Warn if a flag, or an env with other bounds, changes what a source's weights compute."""
     names = set(inheritance.names(type(config.agent))) - {"network", "teams"}
     pairs = {
         f"--{name}": (x, config.flags[name]) for name, x in notes["flags"].items() if name in names
     }
     if divisors := notes.get("divisors"):
-        pairs["observations divided by"] = divisors, weights.input_divisors(config.as_json)
+        now = weights.input_divisors(config.as_stored, config.as_stored.scored_team)
+        pairs["observations divided by"] = divisors, now
     for what, (before, now) in pairs.items():
         if before != now:
             warn(
@@ -73,12 +74,10 @@ def _warn_of_changes(source: str, notes: Json, config: Config) -> None:
 
 
 def descent(config: Config) -> Json:
-    """For config.json: that of a job from `breed`, if the run is one."""
-    if config.stored:
-        return {name: config.stored[name] for name in config.stored.keys() & {"descent"}}
-    files = filter(weight_sources.is_npz, config.options.init_from)
-    jobs = [weight_sources.read(name).notes for name in files]
-    return {"descent": jobs[0]["job"]} if len(jobs) == 1 and "job" in jobs[0] else {}
+    """For config.json: the descent of a new run that is a job from `breed`."""
+    sources = [config.given_weights.get(name) for name in config.options.init_from]
+    jobs = [source.notes.get("job") for source in sources if source]
+    return {"descent": jobs[0]} if len(jobs) == 1 and jobs[0] and not config.stored else {}
 
 
 def start_from(update: Update, members: Member, starts: Weights) -> Member:
@@ -87,7 +86,7 @@ def start_from(update: Update, members: Member, starts: Weights) -> Member:
         return _start_learner(update.agent, members, starts)
     learners: Tree = dict(cast(Tree, members.learner))
     for team, team_update in update.by_team.items():
-        if start := teams.arrays_of(starts, team):
+        if start := weights.of_team(starts, team or ""):
             fresh = members._replace(learner=learners[team])
             learners[team] = _start_learner(team_update.agent, fresh, start).learner
     return members._replace(learner=learners)

@@ -7,7 +7,7 @@ import numpy as np
 
 from jaxrl_e2e.backend import cluster
 from jaxrl_e2e.config.config import Config
-from jaxrl_e2e.core import masks, schedules, spaces
+from jaxrl_e2e.core import masks, schedules
 from jaxrl_e2e.core.settings import Json
 from jaxrl_e2e.core.types import Inputs, TimeStep, Tree
 from jaxrl_e2e.program.state import State
@@ -41,7 +41,7 @@ def restored(config: Config, fresh: State, checkpoint: Checkpoint, metrics: list
 def _with_masks_in_order(config: Config, state: State) -> State:
     """The saved masks follow the stored action space, whose keys may have had another order."""
     assert config.stored is not None
-    stored = spaces.convert_action(spaces.from_json(config.stored["spaces"]["action"]))
+    stored = config.stored.teams[config.stored.scored_team].action
     is_same_size = not config.env.teams and stored.size == config.env.action_space.size
     index = masks.reordering(stored, config.env.action_space) if is_same_size else None
     if index is None or not config.env.is_masked:

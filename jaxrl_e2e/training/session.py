@@ -1,7 +1,6 @@
 """One invocation of training: its devices, its folder, and all that it must release at the end."""
 
 import contextlib
-import functools
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
@@ -10,9 +9,10 @@ from jaxrl_e2e.config import sources
 from jaxrl_e2e.config.config import Config
 from jaxrl_e2e.config.options import OPERATIONAL, Options
 from jaxrl_e2e.config.resolve import Given, Request
-from jaxrl_e2e.core import settings
+from jaxrl_e2e.config.stored import StoredRun
+from jaxrl_e2e.core import references, settings
 from jaxrl_e2e.core.settings import Json
-from jaxrl_e2e.storage import directory, file_names
+from jaxrl_e2e.storage import directory, file_names, runs
 from jaxrl_e2e.storage.bucket import paths as buckets
 from jaxrl_e2e.storage.directory import RunDir
 from jaxrl_e2e.system import streams
@@ -35,12 +35,11 @@ class Session:
         devices: Those that the run may use, in all processes.
         console: Silent in all processes but the first.
         folder: `--run_dir`, if it is given.
-        stored: The config.json of the run in that folder, or None.
-        request: What the user gave. The user's own run is trusted without being asked.
+        stored: The run in that folder, or None.
     """
 
     def __init__(self, request: Request, command: str, cleanup: contextlib.ExitStack):
-        self.cleanup, self._command, self.request = cleanup, command, request
+        self.cleanup, self._command, self._request = cleanup, command, request
         options = settings.make(Options, request.values)
         self.folder = directory.locate(options.run_dir) if options.run_dir else None
         cleanup.enter_context(streams.safe())
@@ -49,23 +48,17 @@ class Session:
         self.console = Console(silent=options.quiet or not cluster.is_leader())
         self._claim: RunDir | None = None
         cluster.require_same({"whether --run_dir is given": self.folder is not None})
-        self.stored = cluster.by_leader(lambda: self._read_stored(claims=not options.dry_run))
-        if self.folder and not self.stored:
-            _refuse_run_on_other_host(self.folder)
-        elif self.folder and self.stored:
-            trusts = functools.partial(
-                directory.trusts, self.folder, self.stored, options.trust_code
-            )
-            values = {**request.values, "trust_code": cluster.by_leader(trusts)}
-            self.request = request._replace(values=values)
+        self.stored = self._open(self.folder, claims=not options.dry_run) if self.folder else None
 
     def read_request(self) -> Given:
         """The request, checked, and with what it inherits from other runs."""
-        return weight_sources.read_request(self.request, self.stored)
+        return weight_sources.read_request(self._request, self.stored)
 
-    def agree_on(self, resolve: Callable[[], Config]) -> Config:
-        """The config, once every process has resolved the same one."""
-        config = cluster.together(resolve)
+    def agree_on(self, resolve: Callable[[Given, StoredRun | None], Config]) -> Config:
+        """The config for the request and any stored run, once every process has the same one."""
+        given = settings.read_all(Options, self._request.values)
+        references.refuse_secrets(given, self.stored.flags if self.stored else None)
+        config = cluster.together(lambda: resolve(self.read_request(), self.stored))
         flags = {f"--{name}": x for name, x in config.flags.items() if name not in _PER_PROCESS}
         # An object's hash may cover what rightly differs between hosts, such as a port.
         files = {
@@ -75,7 +68,7 @@ class Session:
             if sources.OBJECT not in hashes
         }
         cluster.require_same(
-            flags | {"the population": config.evolution} | config.as_json["versions"] | files
+            flags | {"the population": config.evolution} | dict(config.as_stored.versions) | files
         )
         return config
 
@@ -88,31 +81,35 @@ class Session:
             )
             if not self.stored:
                 self._claim = self.cleanup.enter_context(directory.claimed(path))
-                if directory.stored_config(path, self._command):
+                if runs.has_run(path, self._command):
                     raise UsageError(f"Another process has just started a run in {path}.")
             return str(path)
 
         folder = cluster.by_leader(claim)
         return self._claim or RunDir(self.folder or Path(folder), is_writer=False)
 
-    def _read_stored(self, claims: bool) -> Json | None:
-        """A run that another process is training is refused here, before the slow imports."""
-        if self.folder is None:
-            return None
-        buckets.download(self.folder)
-        if directory.stored_config(self.folder, self._command) and claims:
-            self._claim = self.cleanup.enter_context(directory.claimed(self.folder))
-        return directory.stored_config(self.folder, self._command)
+    def _open(self, folder: Path, claims: bool) -> StoredRun | None:
+        """The run that process 0 finds. One in use is refused here, before the slow imports."""
 
+        def read() -> Json | None:
+            buckets.download(folder)
+            if not runs.has_run(folder, self._command):
+                return None
+            if claims:
+                self._claim = self.cleanup.enter_context(directory.claimed(folder))
+            run = runs.open_run(folder)
+            return {"record": run.record, "is_own": run.is_own}
 
-def _refuse_run_on_other_host(folder: Path) -> None:
-    """Process 0 has no run in its folder, and would start anew."""
-    has_run = cluster.gather((folder / file_names.CONFIG).exists())
-    if any(has_run[1:]):
-        raise UsageError(
-            f"The run in {folder} is on the host of process {has_run.index(True)}, but process 0 "
-            "keeps a run's files. Start that host as process 0, or copy the folder to this one."
-        )
+        if found := cluster.by_leader(read):
+            return StoredRun.of(folder=folder, **found)
+        has_run = cluster.gather((folder / file_names.CONFIG).exists())
+        if any(has_run[1:]):
+            raise UsageError(
+                f"The run in {folder} is on the host of process {has_run.index(True)}, but process "
+                "0 keeps a run's files. Start that host as process 0, or copy the folder to this "
+                "one."
+            )
+        return None
 
 
 @contextlib.contextmanager

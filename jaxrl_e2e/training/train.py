@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -10,19 +11,11 @@ from typing import NamedTuple
 import jax
 
 from jaxrl_e2e.backend import cluster, mesh, transfer
-from jaxrl_e2e.config import resolve, trust
+from jaxrl_e2e.config import resolve
 from jaxrl_e2e.config.config import Config
-from jaxrl_e2e.config.options import Options
-from jaxrl_e2e.core import references, settings
 from jaxrl_e2e.core.settings import Json
 from jaxrl_e2e.program.sharded import ShardedProgram, abstract
-from jaxrl_e2e.storage import (
-    checkpoints,
-    directory,
-    file_names,
-    files,
-    stored_policy,
-)
+from jaxrl_e2e.storage import checkpoints, directory, file_names, files, runs, stored_policy
 from jaxrl_e2e.storage.checkpoints import Checkpoint
 from jaxrl_e2e.storage.directory import RunDir
 from jaxrl_e2e.storage.metric_log import Row
@@ -58,10 +51,7 @@ def train(
 ) -> Outcome:
     """Start the run that is asked for, or resume it."""
     with session.start(request) as current:
-        references.refuse_secrets(settings.read_all(Options, request.values), current.stored)
-        config = current.agree_on(
-            lambda: resolve.resolve(current.read_request(), current.stored, fills_accelerator=True)
-        )
+        config = current.agree_on(functools.partial(resolve.resolve, fills_accelerator=True))
         return run(current, config, [lambda _: Callback(callback)] if callback else [])
 
 
@@ -127,7 +117,7 @@ def run(
 
 def _serialized_policies(config: Config, program: ShardedProgram) -> dict[str, bytes]:
     """By the names of their files."""
-    if not stored_policy.needs_code(config.as_json):
+    if not stored_policy.needs_code(config.as_stored):
         return {}
     try:
         return {
@@ -163,10 +153,7 @@ def _write_config(
         "hardware": hardware | {"processes": jax.process_count()},
     }
     with run_dir.writing():
-        files.write_json(
-            folder / file_names.CONFIG,
-            trust.signed(config.as_json | used | init_from.descent(config)),
-        )
+        runs.write_config(folder, config.as_json | used | init_from.descent(config))
         for name, policy in policies.items():
             with files.replacing(folder / name) as partial:
                 partial.write_bytes(policy)

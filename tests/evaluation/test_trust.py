@@ -17,8 +17,7 @@ from support import EXAMPLES, TINY, arguments, contents, edit_config, make_env, 
 import jaxrl_e2e as rl
 from jaxrl_e2e.config.options import Options
 from jaxrl_e2e.core import references
-from jaxrl_e2e.evaluation import evaluate as evaluating
-from jaxrl_e2e.evaluation import trained
+from jaxrl_e2e.evaluation import played_env, trained
 from jaxrl_e2e.experiments import evaluate, export, report, search
 from jaxrl_e2e.storage import stored_policy
 from jaxrl_e2e.system import redaction, usercode
@@ -228,7 +227,7 @@ def test_a_strangers_search_is_refused_too(part, flag):
 def test_ones_own_run_needs_no_step_wherever_it_lies_until_what_it_names_is_edited(monkeypatch):
     def open_env(folder, trust_code=None):
         options = Options(trust_code=trust_code)
-        return evaluating.env_of(trained.load(folder, "last", trained.Code(), "cpu"), options)[0]
+        return played_env.env_of(trained.load(folder, "last", trained.Code(), "cpu"), options)[0]
 
     rl.train(probe("Drift"), **SHORT)
     shutil.move("r", "moved")

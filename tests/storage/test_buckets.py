@@ -14,7 +14,7 @@ from support import TESTS, TINY, arguments, finish, hashes, launch, probe, rows,
 
 import jaxrl_e2e as rl
 from jaxrl_e2e.experiments import evaluate, evolve, export, report, search
-from jaxrl_e2e.storage import checkpoints, directory, metric_log
+from jaxrl_e2e.storage import checkpoints, directory, metric_log, runs
 from jaxrl_e2e.storage.bucket import lease, objects
 
 pytestmark = [pytest.mark.slow, pytest.mark.cloud]
@@ -75,7 +75,7 @@ def test_the_bucket_holds_a_valid_run_after_every_request(s3, url, monkeypatch):
                 method(self, key, *rest)
                 if not key.startswith(".lock"):
                     folder = directory.absolute(url)
-                    directory.read_config(folder)
+                    runs.open_run(folder)
                     found = checkpoints.newest_good(folder, seen.append)
                     step = found.step if found else 0
                     seen.append(metric_log.find_damage(folder, 1, step) or step)

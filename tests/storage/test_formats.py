@@ -15,6 +15,7 @@ import jaxrl_e2e as rl
 from jaxrl_e2e.core import spaces
 from jaxrl_e2e.experiments import evolve, report, search
 from jaxrl_e2e.storage import checkpoints
+from jaxrl_e2e.storage.runs import open_run
 
 POLE, PENDULUM = [0.01, 0.02, 0.03, 0.04], [0.6, 0.8, 0.1]
 # What the release itself gave for each run: as stored, and once resumed to its end.
@@ -76,7 +77,15 @@ def test_a_run_acts_and_resumes_as_it_did_in_the_release(name, unread, capsys):
     assert not unread(folder) and "Warning: The" not in capsys.readouterr().err
     np.testing.assert_allclose(run.metrics["loss"][0, 2:], expected["resumed_loss"], 2e-3, 1e-5)
     assert value_of_ones(folder) == pytest.approx(expected["resumed_value"], rel=2e-3)
-    assert run.config["revision"] == 0
+    assert not run.config["convolve_stacks"]
+
+
+def test_a_run_opens_in_todays_form():
+    run = open_run("own_code")
+    assert list(run.teams) == [""]
+    assert run.options.frame_stack == 1
+    assert not run.options.enforce_time_limit
+    assert run.flags["optimizer"] == "radam"
 
 
 def test_an_older_run_names_the_code_that_it_needs(capsys):

@@ -15,7 +15,7 @@ import jaxrl_e2e as rl
 from jaxrl_e2e.config import flagfiles
 from jaxrl_e2e.core import spaces
 from jaxrl_e2e.experiments import breed, evaluate, export, report, search, train
-from jaxrl_e2e.storage import directory
+from jaxrl_e2e.storage.runs import open_run
 
 # What the release itself gave for each run: as stored, and once resumed to its end.
 EXPECTED = json.loads((TESTS / "revision_1" / "expected.json").read_text())
@@ -115,6 +115,4 @@ def test_an_unsigned_run_is_the_users_own_only_where_and_when_it_was_saved(is_in
     saved = {"commit_timestamp_nsecs": time.time_ns() - age * 10**9}
     record.write_text(json.dumps(json.loads(record.read_text()) | saved))
     edit_config("turns", run_dir=str(Path("turns" if is_in_place else "other").absolute()))
-    folder = Path("turns").absolute()
-    is_trusted = directory.trusts(folder, directory.read_config(folder), None)
-    assert is_trusted is (True if is_in_place and not age else None)
+    assert open_run("turns").is_own == (is_in_place and not age)

@@ -13,12 +13,12 @@ from pathlib import Path
 import jax
 import numpy as np
 import pytest
-from support import TESTS, TINY, finish, hashes, launch, probe, rows, summary, wait_for
+from support import TESTS, TINY, edit_config, finish, hashes, launch, probe, rows, summary, wait_for
 from tensorboardX.proto import event_pb2
 from tensorboardX.record_writer import masked_crc32c
 
 import jaxrl_e2e as rl
-from jaxrl_e2e.storage import checkpoints, directory, files, metric_log, tensorboard
+from jaxrl_e2e.storage import checkpoints, metric_log, tensorboard
 from jaxrl_e2e.storage.saver import Saver
 from jaxrl_e2e.training import loop
 
@@ -160,7 +160,7 @@ def test_a_moved_file_is_accepted_and_an_edited_one_is_reported(whole, capsys):
 
 
 def test_a_newer_format_is_refused(whole):
-    files.write_json(Path("r/config.json"), directory.read_config(Path("r")) | {"format": 2})
+    edit_config("r", format=2)
     for opening in (rl.load_run, rl.load_policy, lambda path: rl.train(run_dir=path)):
         with pytest.raises(rl.UsageError, match="format 2.*Upgrade"):
             opening("r")

@@ -8,8 +8,7 @@ import numpy as np
 
 from jaxrl_e2e.backend import cluster
 from jaxrl_e2e.config.config import Config
-from jaxrl_e2e.config.options import compiler_options
-from jaxrl_e2e.config.resolve import env_options
+from jaxrl_e2e.config.options import compiler_options, env_options
 from jaxrl_e2e.core.types import ProgramEnv
 from jaxrl_e2e.envs import registry as envs
 from jaxrl_e2e.evaluation import episodes
@@ -57,7 +56,7 @@ class Evaluator(BestWeights):
         super().__init__(start)
         config, options = start.config, start.config.options
         self._config, self._has_warned = config, False
-        training = env_options(options, config.agent.revision)
+        training = env_options(options)
         first = config.num_members * config.agent.num_envs
         self._env = envs.make(
             options.env, dataclasses.replace(training, info_keys=(), first_index=first)

@@ -8,16 +8,16 @@ from pathlib import Path
 
 import jax
 
-from jaxrl_e2e.agents.base import critic_paths
 from jaxrl_e2e.backend import cluster
 from jaxrl_e2e.backend.devices import unused_hardware
 from jaxrl_e2e.backend.mesh import name_of
 from jaxrl_e2e.config import flagfiles, sources
 from jaxrl_e2e.config.config import Config
 from jaxrl_e2e.config.options import compiler_options
-from jaxrl_e2e.core import revisions, settings, spaces
+from jaxrl_e2e.core import settings, spaces
 from jaxrl_e2e.core.settings import Json
 from jaxrl_e2e.envs.wrappers import StandardEnv
+from jaxrl_e2e.networks.selection import actor_space
 from jaxrl_e2e.program.sharded import ShardedProgram
 from jaxrl_e2e.storage import metric_log
 from jaxrl_e2e.system.formatting import plural, table
@@ -97,7 +97,7 @@ def _critic_rows(config: Config) -> list[list[str]]:
     if not (hidden := config.agent.critic_obs):
         return []
     space = config.env.scored.observation_space
-    visible = ", ".join(spaces.part_names(spaces.without(space, critic_paths(space, hidden))))
+    visible = ", ".join(spaces.part_names(actor_space(space, hidden)))
     if not config.agent.has_critic:
         return [["Sees", f"{visible}; not {', '.join(hidden)} (--critic_obs= shows all)"]]
     return [["Actor sees", visible], ["Critic sees", f"{visible}, and also {', '.join(hidden)}"]]
@@ -136,8 +136,6 @@ def start(
     console.say(table([*overview(config, program, devices), ["Run", str(folder)]]))
     if config.original_note:
         console.say(config.original_note)
-    if config.agent.revision < revisions.CURRENT:
-        console.say("An earlier version started this run, so it keeps that version's defaults.")
     if config.options.init_from and not done:
         names = config.options.init_from
         console.say(
@@ -195,7 +193,7 @@ def _changed_code(config: Config) -> None:
     """Warn of any of the user's code and objects that is not what the run last started with."""
     assert config.stored is not None
     for flag, hashes in config.source_files.items():
-        if edited := sources.edited(config.stored["source_files"], {flag: hashes}):
+        if edited := sources.edited(config.stored.source_files, {flag: hashes}):
             what = f"The {flag}'s file has been edited ({', '.join(edited)}), so it may have"
             what = f"The {flag} has" if edited == [sources.object_name(flag)] else what
             warn(
@@ -207,10 +205,10 @@ def _changed_code(config: Config) -> None:
 def _changes(config: Config, console: Console) -> None:
     assert config.stored is not None
     _changed_code(config)
-    for name, version in config.as_json["versions"].items():
-        if config.stored["versions"].get(name, version) != version:
+    for name, version in config.as_stored.versions.items():
+        if config.stored.versions.get(name, version) != version:
             warn(
-                f"{name} was {config.stored['versions'][name]} and is now {version}, so results "
+                f"{name} was {config.stored.versions[name]} and is now {version}, so results "
                 "may differ by rounding."
             )
     if note := extension.note(config):

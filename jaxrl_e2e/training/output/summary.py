@@ -5,7 +5,8 @@ from pathlib import Path
 
 from jaxrl_e2e.backend import cluster
 from jaxrl_e2e.config.config import Config
-from jaxrl_e2e.core import revisions, settings
+from jaxrl_e2e.config.stored import FORMAT
+from jaxrl_e2e.core import settings
 from jaxrl_e2e.core.settings import Json
 from jaxrl_e2e.program.metrics import ACHIEVEMENT, team_column
 from jaxrl_e2e.program.state import CAUSES, State
@@ -30,7 +31,7 @@ class Progress:
         update: Updates done. Python's integers count steps without overflow.
         logged: The update of the latest log point.
         seconds: Of training, over all invocations.
-        compile_seconds: Likewise.
+        compile_seconds: Of compiling, over all invocations.
     """
 
     metrics: list[str]
@@ -78,7 +79,7 @@ def write(config: Config, run_dir: RunDir, state: State, progress: Progress, end
             if status.cause[i]:
                 member["diverged_step"] = int(status.diverged_at[i]) * config.batch_size
                 member["cause"] = CAUSES[status.cause[i]]
-        result = {"format": revisions.FORMAT, **ending, "steps": steps}
+        result = {"format": FORMAT, **ending, "steps": steps}
         result |= speeds(
             config, steps * len(members) / progress.seconds if progress.seconds else 0.0
         )

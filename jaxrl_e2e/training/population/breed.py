@@ -12,7 +12,7 @@ import numpy as np
 from jaxrl_e2e.backend import devices
 from jaxrl_e2e.config import flagfiles, resolve
 from jaxrl_e2e.config.options import CODE_FLAGS, Options
-from jaxrl_e2e.core import ranges, references, revisions, schedules, settings
+from jaxrl_e2e.core import ranges, references, schedules, settings
 from jaxrl_e2e.core.settings import Json, setting
 from jaxrl_e2e.envs import registry as envs
 from jaxrl_e2e.envs.suites import foreign
@@ -201,7 +201,7 @@ def _score(some: Sequence[Upload], flags: Json, episodes: int, generation: int) 
         arrays |= storable({name: x[:1].repeat(len(some)) for name, x in floats.items()}, "hyper")
         arrays |= {"step": np.zeros(len(some), int), "diverged": np.zeros(len(some), bool)}
         code = trained.Code(True, config.options.agent, config.agent.network)
-        run = trained.from_code(Path(), config.as_json, arrays, code, device.platform)
+        run = trained.from_arrays(config.as_stored, None, arrays, code, device.platform)
         played = evaluate.play(run, options, evaluate.Evaluation(episodes=episodes), device)
     for upload, member in zip(some, played["members"], strict=True):
         returns, claimed = member["returns"], upload.score
@@ -253,7 +253,7 @@ def _within(allowed: ranges.Range, value: object) -> float:
 
 def _write_job(stem: Path, parents: Sequence[Upload], flags: Json, generation: int) -> None:
     job = {"generation": generation, "parents": [parent.id for parent in parents]}
-    notes = {"revision": revisions.CURRENT, "flags": parents[0].notes["flags"], "job": job}
+    notes = {"flags": parents[0].notes["flags"], "job": job}
     with files.replacing(stem.with_suffix(".npz")) as partial:
         weights.write_npz(partial, weights.mean_of([x.arrays for x in parents]), notes)
     sizes = {n: "x".join(map(str, x)) for n, x in flags.items() if n.endswith("_sizes") and x}

@@ -11,9 +11,10 @@ from jaxrl_e2e.agents.base import Agent
 from jaxrl_e2e.config import resolve, resume
 from jaxrl_e2e.config.config import Config
 from jaxrl_e2e.config.options import Options
-from jaxrl_e2e.core import ranges, references, schedules, settings
+from jaxrl_e2e.config.stored import StoredRun
+from jaxrl_e2e.core import ranges, schedules, settings
 from jaxrl_e2e.core.ranges import Range
-from jaxrl_e2e.core.settings import Json, Values, setting
+from jaxrl_e2e.core.settings import Values, setting
 from jaxrl_e2e.core.types import ENV_PREFIX
 from jaxrl_e2e.system.errors import UsageError
 from jaxrl_e2e.training import session, train
@@ -48,10 +49,7 @@ def evolve(
     """
     values = settings.read_all(Evolution, flags)
     with session.start(request, "evolve") as current:
-        references.refuse_secrets(settings.read_all(Options, request.values), current.stored)
-        config = current.agree_on(
-            lambda: _resolve(current.read_request(), values, range_texts, current.stored)
-        )
+        config = current.agree_on(functools.partial(_resolve, values, range_texts))
         return train.run(current, config, [Generations])
 
 
@@ -75,18 +73,18 @@ def parse_ranges(agent: type[Agent], texts: Mapping[str, str], command: type) ->
 
 
 def _resolve(
-    given: resolve.Given, values: Values, texts: Mapping[str, str], stored: Json | None
+    values: Values, texts: Mapping[str, str], given: resolve.Given, stored: StoredRun | None
 ) -> Config:
     """In the config's flags, one with a range holds the middle of it."""
     if "num_seeds" in given.values:
         raise UsageError("Every member has a seed of its own. Use --population, not --num_seeds.")
     fields = settings.describe(given.agent_class)
     varied, evolution = parse_ranges(given.agent_class, texts, Evolution), Evolution(**values)
-    if stored:
-        before = stored["evolution"]
+    before = stored and stored.evolution
+    if stored and before:
         fixed = {name: given.values[name] for name in before["ranges"] if name in given.values}
         new = fixed | values | ranges.texts_of(varied)
-        resume.check_unchanged(stored | before | before["ranges"], new)
+        resume.check_unchanged(stored.flags | before | before["ranges"], new)
         varied = ranges.parse_all(fields, before["ranges"])
         evolution = settings.make(Evolution, before)
     middles = {name: allowed.at(0.5) for name, allowed in varied.items()}
@@ -108,7 +106,7 @@ def _resolve(
     ):
         raise UsageError("In self-play every generation needs a rating. Leave out --eval_every.")
     # Generations keep their length when a resume raises total_steps.
-    updates = stored["evolution"]["updates"] if stored else config.num_updates
+    updates = before["updates"] if before else config.num_updates
     random = np.random.default_rng([config.options.seed, 0])
     return dataclasses.replace(
         config,

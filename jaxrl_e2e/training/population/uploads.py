@@ -13,7 +13,7 @@ from jaxrl_e2e.config import inheritance
 from jaxrl_e2e.config.options import CODE_FLAGS, Options
 from jaxrl_e2e.core import settings
 from jaxrl_e2e.core.settings import Json
-from jaxrl_e2e.storage import npz_notes, weights
+from jaxrl_e2e.storage import weights
 from jaxrl_e2e.storage.array_names import PARAMS
 from jaxrl_e2e.system.errors import UsageError
 
@@ -28,7 +28,7 @@ class Upload:
         name: As it was given.
         refused: Why it cannot be a parent, if so.
         arrays: Its weights and normalisers.
-        notes: As `npz_notes` wrote them.
+        notes: Its flags, score and descent, as `export` wrote them.
         score: By which it is ranked.
     """
 
@@ -140,7 +140,7 @@ def common_flags(uploads: Sequence[Upload], given: Collection[str]) -> Json:
     each, flags = [upload.notes["flags"] for upload in uploads], {}
     for name in dict.fromkeys(name for of_file in each for name in of_file):
         values = [of_file.get(name) for of_file in each]
-        if name in npz_notes.OF_ONE_RUN or name in given:
+        if name in weights.OF_ONE_RUN or name in given:
             continue
         if values.count(value := commonest(values)) > len(values) / 2:
             flags[name] = value
