@@ -12,6 +12,16 @@ import jax.numpy as jnp
 from jaxrl_e2e.agents import minibatches, optimizers
 from jaxrl_e2e.core import settings, spaces
 from jaxrl_e2e.core.settings import setting
+from jaxrl_e2e.core.trees import (
+    AgentState,
+    Memory,
+    Noise,
+    Params,
+    Record,
+    ReplayBuffer,
+    Samples,
+    Target,
+)
 from jaxrl_e2e.core.types import (
     Array,
     Clock,
@@ -21,7 +31,6 @@ from jaxrl_e2e.core.types import (
     Prediction,
     Shard,
     Trajectory,
-    Tree,
 )
 from jaxrl_e2e.networks import memory, selection, torsos
 from jaxrl_e2e.networks.heads import Head, head_for
@@ -257,7 +266,7 @@ class Agent:
         """
         raise self._missing("build_network(self, architecture, head)")
 
-    def init_params(self, model: Model, inputs: Inputs) -> Tree:
+    def init_params(self, model: Model, inputs: Inputs) -> Params:
         """The first weights, as a dict of groups. Add entries for further networks to learn.
 
         Args:
@@ -271,7 +280,7 @@ class Agent:
 
     # ---- Acting
 
-    def noise(self, head: Head, key: Array, length: int, clock: Clock) -> Tree:
+    def noise(self, head: Head, key: Array, length: int, clock: Clock) -> Noise:
         """One slot's randomness for some steps: [length, ...]. All zeros must act greedily.
 
         Args:
@@ -283,8 +292,8 @@ class Agent:
         return head.noise(key, length)
 
     def act(
-        self, model: Model, params: Tree, inputs: Inputs, noise: Tree
-    ) -> tuple[Array, Tree, Tree]:
+        self, model: Model, params: Params, inputs: Inputs, noise: Noise
+    ) -> tuple[Array, Record, Memory]:
         """Choose the actions of one step. By default they are sampled from the network's logits.
 
         Args:
@@ -314,7 +323,7 @@ class Agent:
     # ---- Learning
 
     def prepare(
-        self, model: Model, params: Tree, trajectory: Trajectory, shard: Shard
+        self, model: Model, params: Params, trajectory: Trajectory, shard: Shard
     ) -> tuple[Minibatches, Diagnostics]:
         """Turn a rollout into minibatches. Statistics across samples are computed here.
 
@@ -329,7 +338,7 @@ class Agent:
         """
         raise self._missing("prepare(self, model, params, trajectory, shard)")
 
-    def make_minibatches(self, data: Tree, shard: Shard) -> Minibatches:
+    def make_minibatches(self, data: Samples, shard: Shard) -> Minibatches:
         """The minibatches of an update. By default there is one, of all slots' whole rollouts.
 
         Args:
@@ -339,7 +348,7 @@ class Agent:
         data = minibatches.checked(self, data)
         return minibatches.epochs(data, shard, num_epochs=1, num_minibatches=1, keep_sequences=True)
 
-    def loss(self, model: Model, params: Tree, batch: Tree) -> tuple[Array, Diagnostics]:
+    def loss(self, model: Model, params: Params, batch: Samples) -> tuple[Array, Diagnostics]:
         """The loss of each sample. Override it to change the algorithm.
 
         Args:
@@ -372,7 +381,7 @@ class Agent:
         """
         return {}
 
-    def constrain(self, params: Tree) -> Tree:
+    def constrain(self, params: Params) -> Params:
         """Project the weights, at the start and after each gradient step. By default, do nothing.
 
         Args:
@@ -398,7 +407,7 @@ class Agent:
 
     # ---- State that no gradient changes
 
-    def init_state(self, model: Model, params: Tree, inputs: Inputs) -> dict[str, Tree]:
+    def init_state(self, model: Model, params: Params, inputs: Inputs) -> dict[str, AgentState]:
         """The first `model.state`: a dict of pytrees that changes once per rollout.
 
         Every slot gets a copy of the entry "per_slot". That is then [N, ...], is there only in
@@ -412,8 +421,8 @@ class Agent:
         return {}
 
     def update_state(
-        self, model: Model, params: Tree, trajectory: Trajectory, shard: Shard
-    ) -> dict[str, Tree]:
+        self, model: Model, params: Params, trajectory: Trajectory, shard: Shard
+    ) -> dict[str, AgentState]:
         """The next `model.state`, which `prepare` then sees.
 
         Args:
@@ -424,7 +433,7 @@ class Agent:
         """
         return model.state
 
-    def init_target(self, params: Tree) -> Tree:
+    def init_target(self, params: Params) -> Target:
         """The first `model.target`: a pytree that changes with each gradient step.
 
         Args:
@@ -432,7 +441,7 @@ class Agent:
         """
         return None
 
-    def update_target(self, params: Tree, target: Tree, step: Array) -> Tree:
+    def update_target(self, params: Params, target: Target, step: Array) -> Target:
         """The next `model.target`.
 
         Args:
@@ -442,7 +451,7 @@ class Agent:
         """
         return target
 
-    def init_replay(self, example: Trajectory) -> Tree:
+    def init_replay(self, example: Trajectory) -> ReplayBuffer:
         """An empty replay buffer, or None if the agent has none.
 
         Args:
@@ -453,7 +462,9 @@ class Agent:
         """
         return None
 
-    def update_replay(self, replay: Tree, trajectory: Trajectory, clock: Clock) -> Tree:
+    def update_replay(
+        self, replay: ReplayBuffer, trajectory: Trajectory, clock: Clock
+    ) -> ReplayBuffer:
         """Add a rollout to the replay buffer.
 
         Args:

@@ -9,7 +9,12 @@ import jax.numpy as jnp
 from jaxrl_e2e.agents.base import Agent
 from jaxrl_e2e.core import schedules, settings, spaces
 from jaxrl_e2e.core.settings import setting
-from jaxrl_e2e.core.types import Array, Clock, Env, Inputs, Tree
+from jaxrl_e2e.core.trees import (
+    Memory,
+    Noise,
+    Params,
+)
+from jaxrl_e2e.core.types import Array, Clock, Env, Inputs
 from jaxrl_e2e.networks.heads import DiscreteHead, Head
 from jaxrl_e2e.networks.model import Model
 from jaxrl_e2e.system.errors import UsageError
@@ -54,14 +59,14 @@ class EpsilonGreedy(Agent):
         done = jnp.minimum(clock.progress / self.epsilon_fraction, 1.0)
         return self.epsilon_start + done * (self.epsilon_end - self.epsilon_start)
 
-    def noise(self, head: Head, key: Array, length: int, clock: Clock) -> Tree:
+    def noise(self, head: Head, key: Array, length: int, clock: Clock) -> Noise:
         action_key, explore_key = jax.random.split(key)
         explores = jax.random.bernoulli(explore_key, self.epsilon(clock), (length,))
         return head.noise(action_key, length), explores
 
     def act(
-        self, model: Model, params: Tree, inputs: Inputs, noise: Tree
-    ) -> tuple[Array, Array, Tree]:
+        self, model: Model, params: Params, inputs: Inputs, noise: Noise
+    ) -> tuple[Array, Array, Memory]:
         (q, value, memory), (noise, explores) = model(params, inputs)[:3], noise
         greedy = q.argmax(-1).astype(jnp.int32)
         return (

@@ -10,7 +10,10 @@ from jaxrl_e2e.agents import returns
 from jaxrl_e2e.agents.base import Diagnostics
 from jaxrl_e2e.agents.policy_gradient import PolicyGradient
 from jaxrl_e2e.core.settings import setting
-from jaxrl_e2e.core.types import Array, Inputs, Minibatches, Shard, Trajectory, Tree
+from jaxrl_e2e.core.trees import (
+    Params,
+)
+from jaxrl_e2e.core.types import Array, Inputs, Minibatches, Shard, Trajectory
 from jaxrl_e2e.networks.model import Model
 
 
@@ -48,7 +51,7 @@ class IMPALA(PolicyGradient):
         return True
 
     def prepare(
-        self, model: Model, params: Tree, trajectory: Trajectory, shard: Shard
+        self, model: Model, params: Params, trajectory: Trajectory, shard: Shard
     ) -> tuple[Minibatches, Diagnostics]:
         log_prob, values = self.behaviour_policy(model, params, trajectory)
         reward, discount = model.scale_reward(trajectory.reward), self.discount(trajectory)
@@ -59,7 +62,7 @@ class IMPALA(PolicyGradient):
         _, variance = returns.mean_and_variance(pair, valid, shard.psum)
         return self.make_minibatches(batch, shard), returns.explained_variance(variance)
 
-    def loss(self, model: Model, params: Tree, batch: Batch) -> tuple[Array, Diagnostics]:
+    def loss(self, model: Model, params: Params, batch: Batch) -> tuple[Array, Diagnostics]:
         logits, values = model(params, batch.inputs)[:2]
         policy = model.head.distribution(logits[:-1])
         log_prob = policy.log_prob(batch.action)

@@ -8,11 +8,14 @@ import math
 import jax
 import jax.numpy as jnp
 
-from jaxrl_e2e.core.types import Array, Minibatches, Shard, Tree
+from jaxrl_e2e.core.trees import (
+    Samples,
+)
+from jaxrl_e2e.core.types import Array, Minibatches, Shard
 from jaxrl_e2e.system.errors import UsageError
 
 
-def checked(agent: object, data: Tree) -> Tree:
+def checked(agent: object, data: Samples) -> Samples:
     """The data that an agent has given to `make_minibatches`, if it has the right form."""
     where = f"In {type(agent).__name__}.prepare, make_minibatches needs"
     if not hasattr(data, "_replace") or jnp.ndim(getattr(data, "valid", 0)) != 2:
@@ -28,7 +31,7 @@ def checked(agent: object, data: Tree) -> Tree:
 
 
 def epochs(
-    data: Tree, shard: Shard, *, num_epochs: int, num_minibatches: int, keep_sequences: bool
+    data: Samples, shard: Shard, *, num_epochs: int, num_minibatches: int, keep_sequences: bool
 ) -> Minibatches:
     """Minibatches that take every sample once per epoch.
 
@@ -59,7 +62,7 @@ def samples_per_slot(shard: Shard, minibatch_size: int) -> int:
     return math.ceil(minibatch_size / shard.total_slots)
 
 
-def equal_shares(data: Tree, shard: Shard, minibatch_size: int) -> Minibatches:
+def equal_shares(data: Samples, shard: Shard, minibatch_size: int) -> Minibatches:
     """Minibatches that take every sample at most once, and equally many of each slot.
 
     Where the slots do not divide a minibatch, they take turns to give one sample less.
@@ -79,7 +82,7 @@ def equal_shares(data: Tree, shard: Shard, minibatch_size: int) -> Minibatches:
     return Minibatches(_as_columns(data), jnp.where(is_taken.reshape(steps, -1), indices, -1))
 
 
-def _as_columns(data: Tree) -> Tree:
+def _as_columns(data: Samples) -> Samples:
     """[T, N, ...] as [1, T * N, ...]."""
     for path, x in jax.tree.leaves_with_path(data):
         if len(x) != len(data.valid):

@@ -11,7 +11,10 @@ from jaxrl_e2e.agents import minibatches
 from jaxrl_e2e.agents.base import Agent
 from jaxrl_e2e.core import spaces
 from jaxrl_e2e.core.settings import setting
-from jaxrl_e2e.core.types import Array, Env, Minibatches, Shard, Trajectory, Tree
+from jaxrl_e2e.core.trees import (
+    Samples,
+)
+from jaxrl_e2e.core.types import Array, Env, Minibatches, Shard, Trajectory
 from jaxrl_e2e.system.errors import UsageError
 
 
@@ -99,7 +102,7 @@ class OnPolicyAgent(Agent):
         discount = jnp.where(trajectory.terminated, 0.0, self.gamma)
         return discount if trajectory.sign is None else discount * trajectory.sign
 
-    def make_minibatches(self, data: Tree, shard: Shard) -> Minibatches:
+    def make_minibatches(self, data: Samples, shard: Shard) -> Minibatches:
         assert self.num_minibatches is not None
         return minibatches.epochs(
             minibatches.checked(self, data),

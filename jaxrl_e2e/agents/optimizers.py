@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Mapping
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -13,13 +13,18 @@ from jax.flatten_util import ravel_pytree
 
 from jaxrl_e2e.backend.analysis import dataflow
 from jaxrl_e2e.core import schedules, settings
-from jaxrl_e2e.core.types import Array, Clock, Tree
+from jaxrl_e2e.core.trees import (
+    Params,
+)
+from jaxrl_e2e.core.types import Array, Clock
 from jaxrl_e2e.system import usercode
 from jaxrl_e2e.system.errors import UsageError, refuse_unknown
 
 if TYPE_CHECKING:
     from jaxrl_e2e.agents.base import Agent
 
+Packed: TypeAlias = Any  # Weights or their gradient: one vector, or for `TreeOptimizer` `Params`.
+OptimizerState: TypeAlias = Any  # optax's, or for `TreeOptimizer` one of those for each group.
 Trainable = Mapping[str, Array | bool]
 _REST = ""  # The group of the weights that the agent does not name.
 _ADAPTIVE_STEP, _ADAPTIVE_RATES = 1.5, (1e-5, 1e-2)  # As in rsl_rl.
@@ -59,21 +64,26 @@ class VectorOptimizer:
     """
 
     agent: Agent
-    params: Tree
+    params: Params
 
-    def pack(self, params: Tree) -> Tree:
+    def pack(self, params: Params) -> Packed:
         """Weights or their gradient, in the form that `step` takes."""
         return ravel_pytree(params)[0]
 
-    def unpack(self, weights: Tree) -> Tree:
+    def unpack(self, weights: Packed) -> Params:
         return ravel_pytree(self.params)[1](weights)
 
-    def init(self) -> Tree:
+    def init(self) -> OptimizerState:
         return _direction(self.agent).init(self.pack(self.params))
 
     def step(
-        self, weights: Tree, gradient: Tree, state: Tree, factor: Array | float, moves: Trainable
-    ) -> tuple[Tree, Tree]:
+        self,
+        weights: Packed,
+        gradient: Packed,
+        state: OptimizerState,
+        factor: Array | float,
+        moves: Trainable,
+    ) -> tuple[Packed, OptimizerState]:
         """The next weights and state. `factor` is on every learning rate."""
         direction, state = _direction(self.agent).update(gradient, state, weights)
         return weights - self._rates() * factor * direction, state
@@ -89,19 +99,24 @@ class VectorOptimizer:
 class TreeOptimizer(VectorOptimizer):
     """Any optax transformation, on the tree. A group that the agent names has its own state."""
 
-    def pack(self, params: Tree) -> Tree:
+    def pack(self, params: Params) -> Packed:
         return params
 
-    def unpack(self, weights: Tree) -> Tree:
+    def unpack(self, weights: Packed) -> Params:
         return weights
 
-    def init(self) -> Tree:
+    def init(self) -> OptimizerState:
         groups = self._groups(self.params).items()
         return {name: self._transformation(name, 1.0).init(part) for name, part in groups}
 
     def step(
-        self, weights: Tree, gradient: Tree, state: Tree, factor: Array | float, moves: Trainable
-    ) -> tuple[Tree, Tree]:
+        self,
+        weights: Packed,
+        gradient: Packed,
+        state: OptimizerState,
+        factor: Array | float,
+        moves: Trainable,
+    ) -> tuple[Packed, OptimizerState]:
         gradients, state = self._groups(gradient), dict(state)
         for name, part in self._groups(weights).items():
             transformation = self._transformation(name, factor)
@@ -113,9 +128,9 @@ class TreeOptimizer(VectorOptimizer):
             weights, state[name] = weights | stepped[0], stepped[1]
         return weights, state
 
-    def _groups(self, tree: Tree) -> dict[str, Tree]:
+    def _groups(self, tree: Params) -> dict[str, Params]:
         named = {*self.agent.learning_rates(), *self.agent.trainable(jnp.int32(0))}
-        groups: dict[str, Tree] = {}
+        groups: dict[str, Params] = {}
         for name in sorted(tree):
             groups.setdefault(name if name in named else _REST, {})[name] = tree[name]
         return groups
@@ -137,13 +152,13 @@ class TreeOptimizer(VectorOptimizer):
         return made
 
 
-def _with_hyperparams(state: Tree, fresh: Tree) -> Tree:
+def _with_hyperparams(state: OptimizerState, fresh: OptimizerState) -> OptimizerState:
     """`optax.inject_hyperparams` reads the rate from its state, and not from its arguments."""
 
-    def has_them(node: Tree) -> bool:
+    def has_them(node: OptimizerState) -> bool:
         return "hyperparams" in getattr(node, "_fields", ())
 
-    def refresh(old: Tree, new: Tree) -> Tree:
+    def refresh(old: OptimizerState, new: OptimizerState) -> OptimizerState:
         if not has_them(old):
             return old
         inner = _with_hyperparams(old.inner_state, new.inner_state)
@@ -155,10 +170,10 @@ def _with_hyperparams(state: Tree, fresh: Tree) -> Tree:
     return jax.tree.map(refresh, state, fresh, is_leaf=has_them)
 
 
-def check_follows_rate(agent: Agent, params: Tree) -> None:
+def check_follows_rate(agent: Agent, params: Params) -> None:
     """Refuse a user's optimiser whose steps do not depend on the rate that the logs show."""
 
-    def step(rate: dict[str, Array], params: Tree) -> Tree:
+    def step(rate: dict[str, Array], params: Params) -> Params:
         optimizer = TreeOptimizer(agent, params)
         return optimizer.step(params, params, optimizer.init(), rate["factor"], {})[0]
 
@@ -170,7 +185,7 @@ def check_follows_rate(agent: Agent, params: Tree) -> None:
         )
 
 
-def for_agent(agent: Agent, params: Tree) -> VectorOptimizer:
+def for_agent(agent: Agent, params: Params) -> VectorOptimizer:
     trainable = agent.trainable(jnp.int32(0))
     for method, names in {"learning_rates": agent.learning_rates(), "trainable": trainable}.items():
         refuse_unknown(f"group of weights in {type(agent).__name__}.{method}:", names, params)

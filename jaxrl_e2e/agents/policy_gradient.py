@@ -8,7 +8,13 @@ import jax.numpy as jnp
 from jaxrl_e2e import backend
 from jaxrl_e2e.agents.on_policy import OnPolicyAgent
 from jaxrl_e2e.core.settings import setting
-from jaxrl_e2e.core.types import Array, Env, Inputs, Trajectory, Tree
+from jaxrl_e2e.core.trees import (
+    Memory,
+    Noise,
+    Params,
+    Record,
+)
+from jaxrl_e2e.core.types import Array, Env, Inputs, Trajectory
 from jaxrl_e2e.networks.actor_critic import ActorCritic
 from jaxrl_e2e.networks.heads import Head
 from jaxrl_e2e.networks.model import Model
@@ -52,22 +58,22 @@ class PolicyGradient(OnPolicyAgent):
     def build_network(self, architecture: Architecture, head: Head) -> ActorCritic:
         return ActorCritic(architecture, head, bool(self.shared_torso))
 
-    def init_params(self, model: Model, inputs: Inputs) -> Tree:
+    def init_params(self, model: Model, inputs: Inputs) -> Params:
         params = super().init_params(model, inputs)
         if self.initial_std is None or "log_std" not in params:
             return params
         return params | {"log_std": params["log_std"] + jnp.log(self.initial_std)}
 
     def act(
-        self, model: Model, params: Tree, inputs: Inputs, noise: Tree
-    ) -> tuple[Array, Tree, Tree]:
+        self, model: Model, params: Params, inputs: Inputs, noise: Noise
+    ) -> tuple[Array, Record, Memory]:
         skips_value = self._defers_values(model)
         out = model.apply(params, inputs, False) if skips_value else model(params, inputs)
         record = out.logits, None if skips_value else out.value
         return model.head.sample(out.logits, noise), record, out.memory
 
     def behaviour_policy(
-        self, model: Model, params: Tree, trajectory: Trajectory
+        self, model: Model, params: Params, trajectory: Trajectory
     ) -> tuple[Array, Array]:
         """What the policy that collected a rollout predicted.
 

@@ -9,7 +9,10 @@ from jaxrl_e2e.agents import returns
 from jaxrl_e2e.agents.base import Diagnostics
 from jaxrl_e2e.agents.policy_gradient import PolicyGradient
 from jaxrl_e2e.core.settings import setting
-from jaxrl_e2e.core.types import Array, Env, Inputs, Minibatches, Shard, Trajectory, Tree
+from jaxrl_e2e.core.trees import (
+    Params,
+)
+from jaxrl_e2e.core.types import Array, Env, Inputs, Minibatches, Shard, Trajectory
 from jaxrl_e2e.networks.model import Model
 from jaxrl_e2e.system.errors import UsageError
 
@@ -75,7 +78,7 @@ class PPO(PolicyGradient):
         return agent
 
     def prepare(
-        self, model: Model, params: Tree, trajectory: Trajectory, shard: Shard
+        self, model: Model, params: Params, trajectory: Trajectory, shard: Shard
     ) -> tuple[Minibatches, Diagnostics]:
         log_prob, values = self.behaviour_policy(model, params, trajectory)
         reward, valid = model.scale_reward(trajectory.reward), trajectory.valid
@@ -97,7 +100,7 @@ class PPO(PolicyGradient):
         )
         return self.make_minibatches(batch, shard), returns.explained_variance(variance)
 
-    def loss(self, model: Model, params: Tree, batch: Batch) -> tuple[Array, Diagnostics]:
+    def loss(self, model: Model, params: Params, batch: Batch) -> tuple[Array, Diagnostics]:
         policy, value = model.policy_and_value(params, batch.inputs)
         log_ratio = policy.log_prob(batch.action) - batch.log_prob
         ratio = jnp.exp(jnp.where(batch.valid, log_ratio, 0.0))

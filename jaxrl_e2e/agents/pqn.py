@@ -12,6 +12,9 @@ from jaxrl_e2e.agents.base import Diagnostics
 from jaxrl_e2e.agents.epsilon_greedy import EpsilonGreedy
 from jaxrl_e2e.agents.on_policy import OnPolicyAgent
 from jaxrl_e2e.core.settings import setting
+from jaxrl_e2e.core.trees import (
+    Params,
+)
 from jaxrl_e2e.core.types import (
     Array,
     Inputs,
@@ -19,7 +22,6 @@ from jaxrl_e2e.core.types import (
     Prediction,
     Shard,
     Trajectory,
-    Tree,
 )
 from jaxrl_e2e.networks.heads import DiscreteHead, Head, linear
 from jaxrl_e2e.networks.model import Model
@@ -76,7 +78,7 @@ class PQN(EpsilonGreedy, OnPolicyAgent):
         return QNetwork(architecture, head)
 
     def prepare(
-        self, model: Model, params: Tree, trajectory: Trajectory, shard: Shard
+        self, model: Model, params: Params, trajectory: Trajectory, shard: Shard
     ) -> tuple[Minibatches, Diagnostics]:
         values = jnp.concatenate([trajectory.record, model(params, trajectory.final).value])
         reward, valid = model.scale_reward(trajectory.reward), trajectory.valid
@@ -84,7 +86,7 @@ class PQN(EpsilonGreedy, OnPolicyAgent):
         batch = Batch(trajectory.inputs, trajectory.action, values[:-1] + error, valid)
         return self.make_minibatches(batch, shard), {"epsilon": self.epsilon(shard.clock)}
 
-    def loss(self, model: Model, params: Tree, batch: Batch) -> tuple[Array, Diagnostics]:
+    def loss(self, model: Model, params: Params, batch: Batch) -> tuple[Array, Diagnostics]:
         q = model(params, batch.inputs).logits
         q_action = (q * jax.nn.one_hot(batch.action, q.shape[-1], dtype=q.dtype)).sum(-1)
         return 0.5 * (q_action - batch.target) ** 2, {"q_value": q_action}

@@ -3,7 +3,7 @@
 import functools
 import sys
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -12,8 +12,9 @@ from jax import lax
 from jax.experimental import io_callback
 
 from jaxrl_e2e.backend.mesh import MeshAxes
-from jaxrl_e2e.core.types import Array, Tree
+from jaxrl_e2e.core.types import Array
 
+_T = TypeVar("_T")
 CompilerOptions = dict[str, Any]
 HostFunction = Callable[..., Sequence[np.ndarray]]
 
@@ -124,13 +125,13 @@ class Tuning:
 # ---- Choices that are left until the program is lowered, or are the same on every platform
 
 
-def apply_if_needed(is_needed: Array, function: Callable[[Tree], Tree], x: Tree) -> Tree:
+def apply_if_needed(is_needed: Array, function: Callable[[_T], _T], x: _T) -> _T:
     """`function(x)`, which must equal `x` unless `is_needed`.
 
     The CPU skips the call. On an accelerator a branch would make the device wait for its host.
     """
 
-    def branch(x: Tree) -> Tree:
+    def branch(x: _T) -> _T:
         return lax.cond(is_needed, function, lambda x: x, x)
 
     return lax.platform_dependent(x, cpu=branch, default=function)

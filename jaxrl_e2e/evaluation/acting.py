@@ -14,7 +14,12 @@ import numpy as np
 
 from jaxrl_e2e.agents.base import Agent
 from jaxrl_e2e.core import spaces
-from jaxrl_e2e.core.types import Array, Clock, Inputs, Tree
+from jaxrl_e2e.core.trees import (
+    Noise,
+    Observation,
+    Params,
+)
+from jaxrl_e2e.core.types import Array, Clock, Inputs
 from jaxrl_e2e.evaluation.trained import Trained
 from jaxrl_e2e.networks import frames, selection
 from jaxrl_e2e.networks.model import Model
@@ -30,7 +35,7 @@ class PolicyInput(NamedTuple):
         carry: [N, carry_width], or None if the policy has none.
     """
 
-    observation: Tree
+    observation: Observation
     action_mask: Array | None
     carry: Array | None
 
@@ -101,7 +106,7 @@ class Acting:
         return index_tree(Inputs(observation, given.action_mask, first, memory), None)
 
     def step(
-        self, params: Tree, given: PolicyInput, key: Array | None = None
+        self, params: Params, given: PolicyInput, key: Array | None = None
     ) -> tuple[Array, Array | None]:
         """The env's actions and the next carry. Without a key the actions are greedy."""
         inputs, head = self.inputs(given), self.model.head
@@ -127,8 +132,8 @@ class Acting:
         ends = np.cumsum(self._widths).tolist()
         return [carry[:, end - width : end] for end, width in zip(ends, self._widths, strict=True)]
 
-    def _noise(self, key: Array | None, rows: int) -> Tree:
-        def of_slot(key: Array) -> Tree:
+    def _noise(self, key: Array | None, rows: int) -> Noise:
+        def of_slot(key: Array) -> Noise:
             return self.agent.noise(self.model.head, key, 1, Clock.finished())
 
         if key is not None:
@@ -137,7 +142,7 @@ class Acting:
         return jax.tree.map(lambda x: jnp.zeros((1, rows, *x.shape[1:]), x.dtype), shapes)
 
 
-def _completed(space: spaces.Space, given: Tree, rows: int) -> Tree:
+def _completed(space: spaces.Space, given: Observation, rows: int) -> Observation:
     """An observation with zeros for the parts that are missing."""
     if not isinstance(space, dict | tuple):
         return jnp.zeros((rows, *space.shape), space.stored_dtype) if given is None else given

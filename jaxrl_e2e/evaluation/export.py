@@ -5,7 +5,7 @@ import json
 import re
 from collections.abc import Callable
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -14,7 +14,7 @@ from jaxrl_e2e import backend
 from jaxrl_e2e.config.stored import StoredRun
 from jaxrl_e2e.core import masks, spaces
 from jaxrl_e2e.core.settings import setting
-from jaxrl_e2e.core.types import Array, Tree
+from jaxrl_e2e.core.types import Array
 from jaxrl_e2e.evaluation import trained
 from jaxrl_e2e.evaluation.acting import Acting, PolicyInput
 from jaxrl_e2e.storage import directory, files, runs, weights
@@ -141,7 +141,7 @@ def _write_onnx(run: trained.Trained, member: int, path: Path) -> str:
     return f"In onnxruntime it acts as the policy does.\n{table(rows)}"
 
 
-def _tensor_names(space: Tree, whole: str) -> Tree:
+def _tensor_names(space: Any, whole: str) -> Any:
     """`observation`, or for its parts such names as `observation.goal.0`."""
     return spaces.map_leaves(
         lambda path, _: re.sub(r"\['?(.*?)'?\]", r".\1", path), space, path=whole

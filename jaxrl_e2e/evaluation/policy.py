@@ -13,7 +13,13 @@ from numpy.typing import ArrayLike
 
 from jaxrl_e2e.backend import devices
 from jaxrl_e2e.core import masks, spaces
-from jaxrl_e2e.core.types import Array, Tree
+from jaxrl_e2e.core.trees import (
+    ActionMask,
+    EnvAction,
+    Observation,
+    Params,
+)
+from jaxrl_e2e.core.types import Array
 from jaxrl_e2e.evaluation import export, trained
 from jaxrl_e2e.evaluation.acting import Acting, PolicyInput
 from jaxrl_e2e.storage.array_names import named
@@ -46,17 +52,17 @@ class Policy:
         )
 
     @property
-    def params(self) -> Tree:
+    def params(self) -> Params:
         """The weights, as a pytree. Assign new ones to act with, export or train from."""
         if not self._user_has_params:  # Not before, since this starts JAX.
             self._params, self._user_has_params = jax.tree.map(jnp.asarray, self._params), True
         return self._params
 
     @params.setter
-    def params(self, params: Tree) -> None:
+    def params(self, params: Params) -> None:
         self._params, self._user_has_params = self._checked(params), True
 
-    def _checked(self, params: Tree) -> Tree:
+    def _checked(self, params: Params) -> Params:
         ours, theirs = (
             {name: np.shape(x) for name, x in named(tree, "params").items()}
             for tree in (self._placed, params)
@@ -75,7 +81,7 @@ class Policy:
             return self._run
         return self._run.with_params(self._member, self._checked(self._params))
 
-    def _on_device(self) -> Tree:
+    def _on_device(self) -> Params:
         """The user may also have changed an entry of the dict."""
         leaves = jax.tree.leaves(self._params)
         if len(leaves) != len(self._placed_from) or any(
@@ -87,13 +93,13 @@ class Policy:
 
     def apply(
         self,
-        params: Tree,
-        obs: Tree,
+        params: Params,
+        obs: Observation,
         carry: ArrayLike | None = None,
         *,
-        action_mask: Tree = None,
+        action_mask: ActionMask = None,
         agent_index: ArrayLike | None = None,
-    ) -> Tree:
+    ) -> EnvAction | tuple[EnvAction, Array]:
         """The greedy action, as a pure function for `jit`, `vmap` and `grad`.
 
         Args:
@@ -115,11 +121,11 @@ class Policy:
 
     def logits(
         self,
-        params: Tree,
-        obs: Tree,
+        params: Params,
+        obs: Observation,
         carry: ArrayLike | None = None,
         *,
-        action_mask: Tree = None,
+        action_mask: ActionMask = None,
         agent_index: ArrayLike | None = None,
     ) -> Array:
         """The network's logits, as a pure function for a loss on discrete actions.
@@ -146,12 +152,12 @@ class Policy:
 
     def act(
         self,
-        obs: Tree,
+        obs: Observation,
         greedy: bool = True,
         *,
-        action_mask: Tree = None,
+        action_mask: ActionMask = None,
         agent_index: ArrayLike | None = None,
-    ) -> Tree:
+    ) -> EnvAction:
         """Actions that the env accepts, for a policy without memory.
 
         Args:
@@ -176,14 +182,14 @@ class Policy:
 
     def step(
         self,
-        obs: Tree,
+        obs: Observation,
         carry: ArrayLike | None = None,
         greedy: bool = True,
         *,
         first: ArrayLike = False,
-        action_mask: Tree = None,
+        action_mask: ActionMask = None,
         agent_index: ArrayLike | None = None,
-    ) -> tuple[Tree, Tree]:
+    ) -> tuple[EnvAction, Array | None]:
         """Act with any policy, also one with memory. Call it at every step of the raw env.
 
         Args:
@@ -209,12 +215,12 @@ class Policy:
 
     def value(
         self,
-        obs: Tree,
+        obs: Observation,
         carry: ArrayLike | None = None,
         *,
-        action_mask: Tree = None,
+        action_mask: ActionMask = None,
         agent_index: ArrayLike | None = None,
-    ) -> Tree:
+    ) -> np.ndarray:
         """The critic's estimate of the discounted return, in the env's units of reward.
 
         Args:
@@ -256,10 +262,10 @@ class Policy:
 
     def _checked_input(
         self,
-        obs: Tree,
-        carry: Tree,
+        obs: Observation,
+        carry: ArrayLike | None,
         first: ArrayLike,
-        mask: Tree,
+        mask: ActionMask,
         agent_index: ArrayLike | None,
         acts: bool = True,
     ) -> tuple[PolicyInput, bool]:
@@ -267,7 +273,7 @@ class Policy:
         flags = self._run.stored.flags
         if mask is None and flags["mask_actions"]:
             mask = masks.find(obs)
-        frame: Tree = self._acting.frame_space
+        frame: Observation = self._acting.frame_space
         env_space = frame["observation"] if flags["agent_index"] else frame
         wrapper_keys = {"observation", spaces.WORLD_KEY}
         is_wrapped = isinstance(env_space, dict) and env_space.keys() == wrapper_keys
@@ -297,7 +303,7 @@ class Policy:
             carry = np.where(np.reshape(first, (-1, 1)), np.float32(0), carry)
         return PolicyInput(observation, mask, carry), rows is None
 
-    def _batch_of(self, obs: Tree, needs_all: bool) -> tuple[Tree, int | None]:
+    def _batch_of(self, obs: Observation, needs_all: bool) -> tuple[Observation, int | None]:
         """The observation with a batch axis, and the size of that if it came with one."""
         space, visible, sizes = self._acting.frame_space, self._acting.actor_space, set()
         if visible is not space and not needs_all:
@@ -309,7 +315,7 @@ class Policy:
             except UsageError:
                 space = visible
 
-        def batch(path: str, part: spaces.Leaf, value: Tree) -> Array:
+        def batch(path: str, part: spaces.Leaf, value: object) -> Array:
             x = _array(value, part.stored_dtype)
             if part.shape not in (x.shape, x.shape[1:]):
                 raise UsageError(
@@ -324,7 +330,7 @@ class Policy:
             raise UsageError("The parts of the observation differ in their batch size.")
         return observation, sizes.pop()
 
-    def _mask_of(self, mask: Tree, rows: int | None, acts: bool) -> Array:
+    def _mask_of(self, mask: ActionMask, rows: int | None, acts: bool) -> Array:
         space = self._acting.model.head.space
         is_split = isinstance(mask, tuple | Mapping) or (rows is None and isinstance(mask, list))
         # Gymnasium gives a mask for each choice.
@@ -333,14 +339,14 @@ class Policy:
             for x in (masks.parts(space, mask) if is_split else [mask])
         ]
         is_known = all(isinstance(x, np.ndarray) for x in parts)
-        joined: Tree = np.hstack(parts) if is_known else jnp.hstack(parts)
+        joined: ActionMask = np.hstack(parts) if is_known else jnp.hstack(parts)
         masks.check(space, joined.shape[-1])
         if acts and is_known and masks.leaves_no_choice(space, joined).any():
             raise UsageError(masks.EMPTY_MESSAGE)
         return joined
 
 
-def _array(value: Tree, dtype: type | np.dtype) -> spaces.AnyArray:
+def _array(value: object, dtype: type | np.dtype) -> spaces.AnyArray:
     """In NumPy, unless it is being traced."""
     try:
         return np.asarray(value, dtype)

@@ -13,6 +13,10 @@ from jaxrl_e2e.agents.base import Agent
 from jaxrl_e2e.config.stored import SOLE_TEAM, StoredRun, TeamSpaces
 from jaxrl_e2e.core import settings
 from jaxrl_e2e.core.settings import Json
+from jaxrl_e2e.core.trees import (
+    AgentState,
+    Params,
+)
 from jaxrl_e2e.core.types import ENV_PREFIX, Tree
 from jaxrl_e2e.networks.model import Model
 from jaxrl_e2e.program import normalizers
@@ -41,7 +45,7 @@ class BoundMember(NamedTuple):
 
     agent: Agent
     model: Model
-    params: Tree
+    params: Params
 
 
 @dataclasses.dataclass(frozen=True)
@@ -89,7 +93,7 @@ class Trained:
         model = dataclasses.replace(model, scalers=scalers, reward_scaler=reward_scaler)
         return BoundMember(agent, model, member.learner.params)
 
-    def with_params(self, number: int, params: Tree) -> "Trained":
+    def with_params(self, number: int, params: Params) -> "Trained":
         """The run with other weights for one member."""
         arrays = dict(self.arrays)
         for name, x in named(params, PARAMS).items():
@@ -228,7 +232,12 @@ def _with_all_moments(agent: Agent, model: Model, arrays: weights.Weights) -> we
 
 
 def _members(
-    run: StoredRun, agent: Agent, model: Model, arrays: weights.Weights, params: Tree, state: Tree
+    run: StoredRun,
+    agent: Agent,
+    model: Model,
+    arrays: weights.Weights,
+    params: Params,
+    state: AgentState,
 ) -> Member:
     hyper, fields = nested(arrays, "hyper"), settings.describe(type(agent))
     return Member.acting(

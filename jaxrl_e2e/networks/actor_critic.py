@@ -1,13 +1,18 @@
 """The network of PPO and IMPALA."""
 
 from collections.abc import Sequence
+from typing import cast
 
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
 
 from jaxrl_e2e import backend
-from jaxrl_e2e.core.types import Array, Inputs, Prediction, Tree
+from jaxrl_e2e.core.trees import (
+    Observation,
+    Params,
+)
+from jaxrl_e2e.core.types import Array, Inputs, Prediction
 from jaxrl_e2e.networks.heads import Head, linear
 from jaxrl_e2e.networks.torsos import Architecture, Torso
 
@@ -58,11 +63,12 @@ class ActorCritic(nn.Module):
     def _joined(self, inputs: Inputs) -> tuple[Sequence[Array], Array | None]:
         """The same, with one batched product for each layer of both torsos."""
 
-        def torso(params: Tree, observation: Tree, memory: Array | None) -> Tree:
+        def torso(
+            params: Params, observation: Observation, memory: Array | None
+        ) -> tuple[Array, Array | None]:
             module = Torso(self.architecture, parent=None)
-            return module.apply(
-                {"params": params}, inputs._replace(observation=observation, memory=memory)
-            )
+            given = inputs._replace(observation=observation, memory=memory)
+            return cast(tuple[Array, Array | None], module.apply({"params": params}, given))
 
         pair = (self.variables["params"][name] for name in ("actor", "critic"))
         before = None if inputs.memory is None else jnp.stack(jnp.split(inputs.memory, 2, -1))

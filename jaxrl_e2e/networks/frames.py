@@ -3,10 +3,15 @@
 import jax.numpy as jnp
 
 from jaxrl_e2e.core import spaces
-from jaxrl_e2e.core.types import Array, Tree
+from jaxrl_e2e.core.trees import (
+    Observation,
+)
+from jaxrl_e2e.core.types import Array
 
 
-def push(space: spaces.Space, previous: Tree, frame: Tree, first: Array) -> Tree:
+def push(
+    space: spaces.Space, previous: Observation, frame: Observation, first: Array
+) -> Observation:
     """[N, ...] The stack with a new frame. Where an episode starts, that frame fills it.
 
     Args:

@@ -13,7 +13,13 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from jaxrl_e2e.core import spaces
-from jaxrl_e2e.core.types import Array, Clock, Inputs, Prediction, Tree
+from jaxrl_e2e.core.trees import (
+    AgentState,
+    Memory,
+    Params,
+    Target,
+)
+from jaxrl_e2e.core.types import Array, Clock, Inputs, Prediction
 from jaxrl_e2e.networks.heads import Head
 from jaxrl_e2e.networks.images import input_divisor
 from jaxrl_e2e.networks.torsos import Architecture
@@ -75,12 +81,12 @@ class Model:
     head: Head
     scalers: dict[str, Scaler] = dataclasses.field(default_factory=dict)
     reward_scaler: RewardScaler | None = None
-    target: Tree = None
-    state: Tree = None
+    target: Target = None
+    state: AgentState = None
     clock: Clock | None = None
-    key: Tree = None
-    step: Tree = None
-    sample_ids: Tree = None
+    key: Any = None
+    step: Any = None
+    sample_ids: Array | None = None
     sequence_length: int = 1
 
     @property
@@ -88,7 +94,7 @@ class Model:
         """Of one sample, with any parts that only the critic sees."""
         return self.architecture.observation_space
 
-    def __call__(self, params: Tree, inputs: Inputs) -> Prediction:
+    def __call__(self, params: Params, inputs: Inputs) -> Prediction:
         """The network's prediction.
 
         Args:
@@ -116,7 +122,9 @@ class Model:
 
         return jax.vmap(draw, out_axes=1)(self.sample_ids)
 
-    def policy_and_value(self, params: Tree, inputs: Inputs) -> tuple[distrax.Distribution, Array]:
+    def policy_and_value(
+        self, params: Params, inputs: Inputs
+    ) -> tuple[distrax.Distribution, Array]:
         """The distribution of actions and the state values, for inputs of shape [T, N, ...].
 
         Args:
@@ -126,7 +134,9 @@ class Model:
         prediction = self(params, inputs)
         return self.head.distribution(prediction.logits), prediction.value
 
-    def apply(self, params: Tree, inputs: Inputs, *args: Tree, method: str | None = None) -> Tree:
+    def apply(
+        self, params: Params, inputs: Inputs, *args: object, method: str | None = None
+    ) -> Any:
         """Call the network, or one of its other methods, on the scaled inputs.
 
         Args:
@@ -139,7 +149,7 @@ class Model:
             {"params": params}, self.scale_inputs(inputs), *args, method=method
         )
 
-    def init(self, key: Array, inputs: Inputs) -> Tree:
+    def init(self, key: Array, inputs: Inputs) -> Params:
         """Newly initialised weights, from a random key and raw inputs of shape [T, N, ...]."""
         variables = self.network.init(key, self.scale_inputs(inputs))
         if set(variables) != {"params"}:
@@ -177,13 +187,13 @@ class Model:
 
     # ---- Memory: a pytree in training, and one vector of floats in policies and ONNX files
 
-    def initial_memory(self, shape: tuple[int, ...]) -> Tree:
+    def initial_memory(self, shape: tuple[int, ...]) -> Memory:
         """[*shape, ...] The memory of slots before their first step. None without memory."""
         make = getattr(self.network, "initial_memory", None) or self.architecture.initial_memory
         return jax.tree.map(lambda x: x.reshape(*shape, *x.shape[1:]), make(math.prod(shape)))
 
     @functools.cached_property
-    def _memory_shapes(self) -> Tree:
+    def _memory_shapes(self) -> Memory:
         return jax.eval_shape(lambda: self.initial_memory(()))
 
     @property
@@ -191,12 +201,12 @@ class Model:
         """The elements of one slot's memory. 0 without memory."""
         return sum(x.size for x in jax.tree.leaves(self._memory_shapes))
 
-    def flatten_memory(self, memory: Tree) -> Array:
+    def flatten_memory(self, memory: Memory) -> Array:
         """[N, ...] as [N, memory_width]."""
         parts = [x.reshape(len(x), -1).astype(jnp.float32) for x in jax.tree.leaves(memory)]
         return jnp.concatenate(parts, 1)
 
-    def unflatten_memory(self, flat: Array) -> Tree:
+    def unflatten_memory(self, flat: Array) -> Memory:
         shapes, structure = jax.tree.flatten(self._memory_shapes)
         parts = jnp.split(flat, np.cumsum([x.size for x in shapes[:-1]]).tolist(), 1)
         pairs = zip(parts, shapes, strict=True)

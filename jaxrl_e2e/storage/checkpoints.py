@@ -23,7 +23,6 @@ import numpy as np
 
 from jaxrl_e2e.backend import cluster, transfer
 from jaxrl_e2e.core.settings import Json
-from jaxrl_e2e.core.types import Tree
 from jaxrl_e2e.storage import file_names, files
 from jaxrl_e2e.storage.array_names import Arrays
 from jaxrl_e2e.storage.bucket import paths as buckets
@@ -70,7 +69,7 @@ class Checkpoint(NamedTuple):
         if not targets:  # orbax cannot restore an empty tree.
             return {}
 
-        def how(target: Tree) -> ocp.RestoreArgs:
+        def how(target: jax.ShapeDtypeStruct | None) -> ocp.RestoreArgs:
             if target is None:
                 return ocp.RestoreArgs(restore_type=np.ndarray)
             return ocp.ArrayRestoreArgs(sharding=target.sharding, global_shape=target.shape)

@@ -7,7 +7,7 @@ import dataclasses
 import hashlib
 import types
 from pathlib import Path
-from typing import ClassVar, cast
+from typing import Any, ClassVar, cast
 
 import jax
 import jax.numpy as jnp
@@ -19,7 +19,11 @@ from jaxrl_e2e.agents.base import Agent
 from jaxrl_e2e.config.config import Config, hyper_of
 from jaxrl_e2e.config.stored import StoredRun
 from jaxrl_e2e.core import spaces
-from jaxrl_e2e.core.types import Array, Clock, Inputs, Prediction, Tree
+from jaxrl_e2e.core.trees import (
+    Noise,
+    Params,
+)
+from jaxrl_e2e.core.types import Array, Clock, Inputs, Prediction
 from jaxrl_e2e.networks.heads import Head, head_for
 from jaxrl_e2e.networks.model import Model
 from jaxrl_e2e.networks.torsos import Architecture
@@ -34,6 +38,7 @@ SUFFIX = ".jaxexport"  # The file has the SHA-256 of the serialised function, th
 PLATFORMS = ("cpu", "cuda", "rocm", "tpu")
 # Agents and networks that this process was given as objects, by fingerprint. ONNX needs them.
 defined_here: dict[str, object] = {}
+_Decision = tuple[Array, Array, Array | None]  # The action, the value and the next memory.
 
 
 def file_name(team: str | None) -> str:
@@ -45,7 +50,7 @@ def needs_code(run: StoredRun) -> bool:
     return run.own_network or usercode.is_users(run.flags["network"])
 
 
-def serialize(config: Config, params: Tree) -> bytes:
+def serialize(config: Config, params: Params) -> bytes:
     """The contents of its file. `params` has one member's shapes."""
     agent, space = config.agent, config.env.observation_space
     for name, code in {"agent": type(agent), "network": agent.network}.items():
@@ -61,7 +66,7 @@ def serialize(config: Config, params: Tree) -> bytes:
         STATE: state_shapes(agent, model, hyper)[1],
     }
 
-    def decide(weights: dict[str, Array], leaves: list[Array], *rest: Tree) -> Tree:
+    def decide(weights: dict[str, Array], leaves: list[Array], *rest: Any) -> _Decision:
         """For one slot: the user's network may call `len`, which a symbolic batch size breaks."""
         mask, first, memory, key_data, is_sampled = rest
         member = Member.acting(0, *(filled(x, name, weights) for name, x in parts.items()))
@@ -123,7 +128,7 @@ class StoredNetwork:
     def initial_memory(self, n: int) -> Array | None:
         return None if self._memory is None else jnp.zeros((n, self._memory.shape[1]), jnp.float32)
 
-    def decide(self, model: Model, params: Tree, inputs: Inputs, noise: Tree) -> Tree:
+    def decide(self, model: Model, params: Params, inputs: Inputs, noise: Noise) -> _Decision:
         """The action, value and next memory for a sequence of one step."""
         (observation, mask, first, memory), noise = index_tree((inputs, noise), 0)
         if mask is None and self._mask is not None:
@@ -141,7 +146,7 @@ class StoredModel(Model):
         architecture = cast(Architecture, types.SimpleNamespace(observation_space=observed))
         return cls(network, architecture, head_for(actions))
 
-    def __call__(self, params: Tree, inputs: Inputs) -> Prediction:
+    def __call__(self, params: Params, inputs: Inputs) -> Prediction:
         shape = jax.tree.leaves(inputs.observation)[0].shape[:2]
         greedy = jnp.zeros((*shape, 2), jnp.uint32), jnp.zeros(shape, bool)
         action, value, memory = self.network.decide(self, params, inputs, greedy)
@@ -159,11 +164,11 @@ class StoredAgent(Agent):
         """That of the built-in agent which the run's extends. It scales rewards, and so values."""
         return self.stored_range
 
-    def noise(self, head: Head, key: Array, length: int, clock: Clock) -> Tree:
+    def noise(self, head: Head, key: Array, length: int, clock: Clock) -> Noise:
         return jax.random.bits(key, (length, 2), jnp.uint32), jnp.ones(length, bool)
 
     def act(
-        self, model: Model, params: Tree, inputs: Inputs, noise: Tree
+        self, model: Model, params: Params, inputs: Inputs, noise: Noise
     ) -> tuple[Array, None, Array | None]:
         action, _, memory = model.network.decide(model, params, inputs, noise)
         return action, None, memory

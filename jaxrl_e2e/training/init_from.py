@@ -13,6 +13,9 @@ from jaxrl_e2e.config.config import Config
 from jaxrl_e2e.config.stored import SOLE_TEAM
 from jaxrl_e2e.core import settings
 from jaxrl_e2e.core.settings import Json
+from jaxrl_e2e.core.trees import (
+    Params,
+)
 from jaxrl_e2e.core.types import Tree
 from jaxrl_e2e.program import normalizers
 from jaxrl_e2e.program.members import map_members
@@ -42,7 +45,7 @@ def load(config: Config, update: Update) -> Weights:
     return starts
 
 
-def _mean_of(names: Sequence[str], config: Config, params: Tree) -> Weights:
+def _mean_of(names: Sequence[str], config: Config, params: Params) -> Weights:
     """The sources must all fit `params`: one member's shapes."""
     team = config.flags["team"] or SOLE_TEAM
     sources = [
@@ -115,7 +118,7 @@ def apply(state: State, update: Update, starts: Weights) -> State:
     return state._replace(members=restart(state.members, starts))
 
 
-def check(source: str, arrays: Weights, config: Config, params: Tree) -> None:
+def check(source: str, arrays: Weights, config: Config, params: Params) -> None:
     """Refuse weights that do not fit `params`, or the run's normalisers."""
     moments = normalizers.shapes(config.agent, config.env.observation_space)
     if bad := weights.not_finite(arrays):
