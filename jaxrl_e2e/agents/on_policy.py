@@ -11,9 +11,7 @@ from jaxrl_e2e.agents import minibatches
 from jaxrl_e2e.agents.base import Agent
 from jaxrl_e2e.core import spaces
 from jaxrl_e2e.core.settings import setting
-from jaxrl_e2e.core.trees import (
-    Samples,
-)
+from jaxrl_e2e.core.trees import Samples
 from jaxrl_e2e.core.types import Array, Env, Minibatches, Shard, Trajectory
 from jaxrl_e2e.system.errors import UsageError
 

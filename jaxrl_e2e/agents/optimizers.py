@@ -13,9 +13,7 @@ from jax.flatten_util import ravel_pytree
 
 from jaxrl_e2e.backend.analysis import dataflow
 from jaxrl_e2e.core import schedules, settings
-from jaxrl_e2e.core.trees import (
-    Params,
-)
+from jaxrl_e2e.core.trees import Params
 from jaxrl_e2e.core.types import Array, Clock
 from jaxrl_e2e.system import usercode
 from jaxrl_e2e.system.errors import UsageError, refuse_unknown

@@ -14,11 +14,7 @@ import numpy as np
 
 from jaxrl_e2e.agents.base import Agent
 from jaxrl_e2e.core import spaces
-from jaxrl_e2e.core.trees import (
-    Noise,
-    Observation,
-    Params,
-)
+from jaxrl_e2e.core.trees import Noise, Observation, Params
 from jaxrl_e2e.core.types import Array, Clock, Inputs
 from jaxrl_e2e.evaluation.trained import Trained
 from jaxrl_e2e.networks import frames, selection

@@ -13,12 +13,7 @@ from numpy.typing import ArrayLike
 
 from jaxrl_e2e.backend import devices
 from jaxrl_e2e.core import masks, spaces
-from jaxrl_e2e.core.trees import (
-    ActionMask,
-    EnvAction,
-    Observation,
-    Params,
-)
+from jaxrl_e2e.core.trees import ActionMask, EnvAction, Memory, Observation, Params
 from jaxrl_e2e.core.types import Array
 from jaxrl_e2e.evaluation import export, trained
 from jaxrl_e2e.evaluation.acting import Acting, PolicyInput
@@ -189,7 +184,7 @@ class Policy:
         first: ArrayLike = False,
         action_mask: ActionMask = None,
         agent_index: ArrayLike | None = None,
-    ) -> tuple[EnvAction, Array | None]:
+    ) -> tuple[EnvAction, Memory]:
         """Act with any policy, also one with memory. Call it at every step of the raw env.
 
         Args:
@@ -263,7 +258,7 @@ class Policy:
     def _checked_input(
         self,
         obs: Observation,
-        carry: ArrayLike | None,
+        carry: Memory,
         first: ArrayLike,
         mask: ActionMask,
         agent_index: ArrayLike | None,

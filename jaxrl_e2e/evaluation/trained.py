@@ -13,10 +13,7 @@ from jaxrl_e2e.agents.base import Agent
 from jaxrl_e2e.config.stored import SOLE_TEAM, StoredRun, TeamSpaces
 from jaxrl_e2e.core import settings
 from jaxrl_e2e.core.settings import Json
-from jaxrl_e2e.core.trees import (
-    AgentState,
-    Params,
-)
+from jaxrl_e2e.core.trees import AgentState, Params
 from jaxrl_e2e.core.types import ENV_PREFIX, Tree
 from jaxrl_e2e.networks.model import Model
 from jaxrl_e2e.program import normalizers

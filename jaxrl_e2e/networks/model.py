@@ -13,12 +13,7 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from jaxrl_e2e.core import spaces
-from jaxrl_e2e.core.trees import (
-    AgentState,
-    Memory,
-    Params,
-    Target,
-)
+from jaxrl_e2e.core.trees import AgentState, Memory, Params, Target
 from jaxrl_e2e.core.types import Array, Clock, Inputs, Prediction
 from jaxrl_e2e.networks.heads import Head
 from jaxrl_e2e.networks.images import input_divisor

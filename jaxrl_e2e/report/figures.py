@@ -13,6 +13,7 @@ from numpy.typing import ArrayLike
 from jaxrl_e2e.core.settings import Json
 
 Figure = Json
+MOST_MEMBERS = 128  # In a figure of the lineage.
 # Okabe and Ito's colours, which stay distinct for most colour-blind readers, and three more.
 COLOURS = ["#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#333333"]
 COLOURS += ["#7B3294", "#8C510A", "#999999"]
@@ -91,6 +92,7 @@ def scatter(
     order: Sequence[object],
 ) -> Figure:
     """`points` are (x, y, note) by series. `kind` is the x axis: linear, log or category."""
+    markers = (COLOURS[0], "circle"), (COLOURS[-1], "circle-open"), (COLOURS[1], "x")
     traces = [
         {
             "x": [_escaped(p[0]) if kind == "category" else p[0] for p in series],
@@ -100,12 +102,7 @@ def scatter(
             "mode": "markers",
             "marker": {"color": colour, "size": 9, "symbol": symbol, "opacity": 0.8},
         }
-        for (name, series), colour, symbol in zip(
-            points.items(),
-            (COLOURS[0], COLOURS[-1], COLOURS[1]),
-            ("circle", "circle-open", "x"),
-            strict=False,
-        )
+        for (name, series), (colour, symbol) in zip(points.items(), markers, strict=False)
     ]
     layout = _layout(x, y, 280, x_type=kind)
     layout["xaxis"]["exponentformat"] = "power" if kind == "log" else "none"
@@ -114,10 +111,16 @@ def scatter(
     return {"data": traces, "layout": layout}
 
 
-def lineage(values: np.ndarray, parents: np.ndarray, most: int, y: str, log: bool) -> Figure:
-    """From [members, generations]. A line joins each value to its parent's."""
-    inherited = np.take_along_axis(values[:, :-1], parents[:, 1:], 0)[:most]
-    values, generations = values[:most], np.arange(values.shape[1])
+def lineages(
+    drawn: Mapping[str, np.ndarray], parents: np.ndarray, logarithmic: Sequence[str] = ()
+) -> list[Figure]:
+    """One for each array [members, generations]. A line joins each value to its parent's."""
+    return [_lineage(x, parents, name, name in logarithmic) for name, x in drawn.items()]
+
+
+def _lineage(values: np.ndarray, parents: np.ndarray, y: str, log: bool) -> Figure:
+    inherited = np.take_along_axis(values[:, :-1], parents[:, 1:], 0)[:MOST_MEMBERS]
+    values, generations = values[:MOST_MEMBERS], np.arange(values.shape[1])
     gap, shape = np.full(inherited.shape, np.nan), inherited.shape
     starts, ends = np.broadcast_to(generations[:-1], shape), np.broadcast_to(generations[1:], shape)
     lines = {"x": _numbers(np.stack([starts, ends, gap], -1))}

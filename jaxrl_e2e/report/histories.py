@@ -15,7 +15,6 @@ from jaxrl_e2e.storage import directory, file_names, files
 from jaxrl_e2e.storage.runs import StoredSearch
 
 MOST_BARS = 24  # Runs in the figure of times.
-MOST_LINES = 128  # Members in a figure of the lineage.
 _TIMED_PARTS = "env", "act", "learn"  # With a host env, each has a column of seconds.
 
 
@@ -89,19 +88,11 @@ def population(page: Page, run: LoggedRun, name: str) -> None:
     parents = grid([row["member"] if row["parent"] is None else row["parent"] for row in rows])
     drawn = {flag: [row["hyper"][flag] for row in rows] for flag in evolution["ranges"]}
     drawn = {rows[-1]["measure"]: [row["score"] for row in rows], **drawn}
-    if count > MOST_LINES:
-        page.text(f"The figures show {MOST_LINES} of the {count} members.")
+    if count > figures.MOST_MEMBERS:
+        page.text(f"The figures show {figures.MOST_MEMBERS} of the {count} members.")
+    logarithmic = [flag for flag, text in evolution["ranges"].items() if text.startswith("log")]
     page.figures(
-        [
-            figures.lineage(
-                grid(values),
-                parents.astype(int),
-                MOST_LINES,
-                flag,
-                evolution["ranges"].get(flag, "").startswith("log"),
-            )
-            for flag, values in drawn.items()
-        ]
+        figures.lineages({x: grid(drawn[x]) for x in drawn}, parents.astype(int), logarithmic)
     )
     kept = ("generation", "member", "parent", "step", "score")
     records = (
@@ -119,28 +110,16 @@ def bred(page: Page, folders: Sequence[Path]) -> None:
     generations = [[row for row in kept if row["generation"] == n] for n in numbers]
     page.heading("Population of separate jobs")
     page.text("Each line leads from a parent to its child. An average starts from its best parent.")
-    shape = max(map(len, generations), default=0), len(generations)
+    shape = max(map(len, generations), default=0) + 1, len(generations)
     drawn = {name: np.full(shape, np.nan) for row in kept for name in ("score", *row["hyper"])}
-    parents = np.full(shape, -1)  # Row -1 will be empty, for a file whose parent is not known.
+    parents = np.full(shape, -1)  # Row -1 stays empty, for a file whose parent is not known.
     for column, uploads in enumerate(generations):
         earlier = {row["id"]: i for i, row in enumerate(generations[column - 1])}
         for i, row in enumerate(uploads):
             parents[i, column] = next((earlier[x] for x in row["parents"] if x in earlier), -1)
             for name, value in {"score": row["score"], **row["hyper"]}.items():
                 drawn[name][i, column] = value
-    last = [(0, 1), (0, 0)]
-    page.figures(
-        [
-            figures.lineage(
-                np.pad(x, last, constant_values=np.nan),
-                np.pad(parents, last),
-                MOST_LINES,
-                name,
-                False,
-            )
-            for name, x in drawn.items()
-        ]
-    )
+    page.figures(figures.lineages(drawn, parents))
     columns = "generation", "file", "score", "claimed", "refused"
     records = [
         {name: row.get(name) for name in columns}

@@ -36,8 +36,6 @@ class Report:
 
 
 def report(names: Sequence[str], flags: Report) -> None:
-    if not names:
-        raise UsageError("Name one or more run directories: jaxrl-e2e report runs/a runs/b")
     is_figure = flags.out.lower().endswith(paper.FIGURES)
     require("matplotlib" if is_figure else "plotly", "report")
     outputs = {

@@ -7,7 +7,7 @@ import json
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -192,15 +192,11 @@ def without_paths(texts: Iterable[str]) -> dict[str, str]:
         text = re.sub(r'(?:^|(?<=[,"]))(?:\w+:/|[A-Z]:)?[/\\][^,"]*[/\\]', "", text)
         return re.sub(r"^[\w. -]+:(?=[A-Za-z_])", "", text).replace(usercode.IN_MEMORY, "")
 
-    return _numbered({text: shortened(text) for text in texts})
-
-
-def _numbered(names: dict[Any, str]) -> dict[Any, str]:
-    """The same, with a number after each name that several have."""
+    names = {text: shortened(text) for text in texts}
     counts, seen = collections.Counter(names.values()), collections.Counter[str]()
-    for key, name in names.items():
+    for text, name in names.items():
         seen[name] += 1
-        names[key] = f"{name} ({seen[name]})" if counts[name] > 1 else name
+        names[text] = f"{name} ({seen[name]})" if counts[name] > 1 else name
     return names
 
 

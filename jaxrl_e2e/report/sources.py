@@ -19,7 +19,7 @@ class Sources(NamedTuple):
 
     Attributes:
         folders: Of runs and of searches.
-        searches: Those among them.
+        searches: The searches among those folders.
         run_dirs: Of all runs, with the searches' trials.
         labels: For the trials that are known by their numbers.
         bred: The folders that `breed` has written.

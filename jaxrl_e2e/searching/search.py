@@ -15,14 +15,7 @@ from jaxrl_e2e.config.resolve import Request
 from jaxrl_e2e.config.stored import FORMAT
 from jaxrl_e2e.core import settings
 from jaxrl_e2e.core.settings import Json
-from jaxrl_e2e.searching import workers
-from jaxrl_e2e.searching.progress import (
-    ProgressTable,
-    last_line,
-    ranked,
-    status_counts,
-    trial_table,
-)
+from jaxrl_e2e.searching import progress, workers
 from jaxrl_e2e.searching.scheduler import Scheduler
 from jaxrl_e2e.searching.space import SearchSpace, check_trials, define, reproducible
 from jaxrl_e2e.searching.study import FINISHED, RUNNING, Study
@@ -77,9 +70,11 @@ def search(request: Request, flags: Mapping[str, object], texts: Mapping[str, st
         console.say(_overview(space, len(allocated), per_worker, platform, run_dir.path))
         scheduler = Scheduler(space, study, pool, run_dir, stopper, per_worker)
         if ended := [row for row in scheduler.write_trials() if row["status"] != RUNNING]:
-            console.say(f"Resuming: {len(ended)} trials have ended ({status_counts(ended)}).")
+            console.say(
+                f"Resuming: {len(ended)} trials have ended ({progress.status_counts(ended)})."
+            )
         names, minimize = list(space.ranges), space.search.minimize
-        progress_table = ProgressTable(names, space.trials, minimize, options.quiet)
+        progress_table = progress.ProgressTable(names, space.trials, minimize, options.quiet)
         with contextlib.closing(progress_table):
             scheduler.run(progress_table)
         status = _conclude(space, study, scheduler, run_dir, console)
@@ -128,10 +123,10 @@ def _conclude(
 ) -> str:
     folder = run_dir.path
     rows, grid = scheduler.write_trials(), space.search.grid
-    order = ranked(rows, space.search.minimize)
+    order = progress.ranked(rows, space.search.minimize)
     listed = rows if grid else order[:MOST_LISTED]
-    console.say(f"\n{trial_table(listed, list(space.ranges), study.measure)}")
-    console.say(f"\nTrials: {status_counts(rows) or 'none'}.")
+    console.say(f"\n{progress.trial_table(listed, list(space.ranges), study.measure)}")
+    console.say(f"\nTrials: {progress.status_counts(rows) or 'none'}.")
     best = dict(order[0]) if order and order[0]["status"] == FINISHED else None
     if best:
         best["flags"] = study.flags_of(best["trial"])
@@ -180,7 +175,7 @@ def _second_run(
         best["flags"] | {"seed": first, "num_seeds": count}, run_dir
     )
     if "cause" in result and result["status"] != "stopped":
-        warn(f"On fresh seeds the winner {result['status']}. {last_line(result['cause'])}")
+        warn(f"On fresh seeds the winner {result['status']}. {progress.last_line(result['cause'])}")
     fresh = {"seeds": list(range(first, first + count)), "run_dir": str(run_dir)}
     return {"fresh": fresh | {"status": result["status"], "score": result["score"]}}
 

@@ -27,15 +27,8 @@ from jaxrl_e2e.training import build, effects, weight_sources
 _flag = functools.partial(setting, group="Search")
 MOST_TRIALS = 100_000
 _FIXED = OPERATIONAL | {"seed", "num_seeds", "log_info", "init_from"}
-_ONE_PROGRAM = (
-    "coordinator",
-    "num_processes",
-    "process_id",
-    "distributed",
-    "dry_run",
-    "target",
-    "local_processes",
-)
+_ONE_PROGRAM = {"coordinator", "num_processes", "process_id", "distributed", "local_processes"}
+_ONE_PROGRAM |= {"dry_run", "target"}
 _LOCAL = ("workers", "trials_per_worker", "storage")  # Of one invocation.
 _FREE = OPERATIONAL | {"fresh_seeds"}
 
@@ -99,17 +92,14 @@ class SearchSpace:
 
     def source_files(self) -> sources.SourceFiles:
         """The hashes of the user's files, as they are now. A choice counts under its number."""
-        named = {flag: [self.fixed[flag]] for flag in CODE_FLAGS if flag in self.fixed}
-        named |= {
-            flag: list(self.ranges[flag].values) for flag in CODE_FLAGS if flag in self.ranges
-        }
+        named = {flag: (flag, self.fixed[flag]) for flag in CODE_FLAGS if flag in self.fixed}
+        for flag in filter(self.ranges.get, CODE_FLAGS):
+            named |= {f"{flag} {i}": (flag, x) for i, x in enumerate(self.ranges[flag].values)}
         found = {}
-        for flag, names in named.items():
-            for number, name in enumerate(names):
-                is_foreign = flag == "env" and self.fixed.get("env_python")
-                code = {flag: foreign.name_under_other_python(name) if is_foreign else name}
-                key = f"{flag} {number}" if flag in self.ranges else flag
-                found[key] = sources.files_of(code, {}).get(flag, {})
+        for key, (flag, name) in named.items():
+            is_foreign = flag == "env" and self.fixed.get("env_python")
+            code = {flag: foreign.name_under_other_python(name) if is_foreign else name}
+            found[key] = sources.files_of(code, {}).get(flag, {})
         return found | self.object_files
 
     def resolve(self, flags: Json) -> Config:

@@ -86,10 +86,8 @@ class Study:
         )
 
     def _journal(self) -> "optuna.storages.BaseStorage":
-        path, lock = (
-            self._folder / file_names.STUDY,
-            filelock.FileLock(self._folder / f".{file_names.STUDY}.lock"),
-        )
+        path = self._folder / file_names.STUDY
+        lock = filelock.FileLock(self._folder / f".{file_names.STUDY}.lock")
         with lock, open(path, "a+b") as file:  # Optuna cannot write on after half a line.
             file.seek(0)
             file.truncate(file.read().rfind(b"\n") + 1)

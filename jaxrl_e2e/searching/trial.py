@@ -23,7 +23,7 @@ from jaxrl_e2e.storage.scores import RATING, WeightedMeans, iqm, late_start
 from jaxrl_e2e.system import redaction, usercode
 from jaxrl_e2e.system.errors import RunError, Stopped, UsageError
 from jaxrl_e2e.training import build, session, train, weight_sources
-from jaxrl_e2e.training.hooks.base import CALLBACK, Hook, Start
+from jaxrl_e2e.training.hooks.base import CALLBACK, Hook, MakeHook, Start
 
 CACHED_PROGRAMS = 16
 _DATA = ("seed", "total_steps", "run_dir", "log_every")  # Like the floats, they shape no program.
@@ -53,11 +53,9 @@ class _Pruning(Hook):
         self._rows += rows
         before, self._reported = self._reported, _tenths(self._config, rows[0]["step"])
         is_due = before < self._reported < 10
-        return (
-            CALLBACK
-            if is_due and self._should_prune(_curves(self._config, self._rows, self._measures))
-            else None
-        )
+        if is_due and self._should_prune(_curves(self._config, self._rows, self._measures)):
+            return CALLBACK
+        return None
 
 
 class TrialRunner:
@@ -75,18 +73,13 @@ class TrialRunner:
 
     def run(self, flags: Json, measures: list[str], should_prune: Callable[[Curves], bool]) -> Json:
         """The trial's status, `stopped` if a signal cut it short, and its cause or its scores."""
-        self.config, request, folder = (
-            None,
-            resolve.Request(flags | self.objects),
-            Path(flags["run_dir"]),
-        )
+        self.config, folder = None, Path(flags["run_dir"])
         try:
-            with session.start(request) as current:
+            with session.start(resolve.Request(flags | self.objects)) as current:
                 config = resolve.resolve(current.read_request(), current.stored)
-                cached = self._cached_for(config)
-                self.config = config = dataclasses.replace(config, env=cached.env)
-                hooks = [lambda start: _Pruning(start, measures, should_prune)]
-                summary = train.run(current, config, hooks, cached.build).summary
+                summary = self._train(
+                    current, config, lambda x: _Pruning(x, measures, should_prune)
+                )
         except Stopped:
             return {"status": "stopped"}
         except UsageError as error:
@@ -104,17 +97,13 @@ class TrialRunner:
 
         If all goes well the status is `together`, and `results` has each trial's.
         """
-        self.config, request = (
-            None,
-            resolve.Request(trials[0] | self.objects | {"run_dir": str(folder)}),
-        )
+        self.config = None
+        request = resolve.Request(trials[0] | self.objects | {"run_dir": str(folder)})
         try:
             with session.start(request) as current:
                 first = resolve.resolve(weight_sources.read_request(request))
                 config = together.joint_config(first, trials, current.stored)
-                cached = self._cached_for(config)
-                self.config = config = dataclasses.replace(config, env=cached.env)
-                if train.run(current, config, (), cached.build).summary["status"] == "stopped":
+                if self._train(current, config)["status"] == "stopped":
                     return {"status": "stopped"}
                 together.separate(folder, config, trials)
         except Stopped:
@@ -126,7 +115,8 @@ class TrialRunner:
         results = [_result(first, directory.read_summary(own), own, measures) for own in folders]
         return {"status": TOGETHER, "results": results}
 
-    def _cached_for(self, config: Config) -> _Cached:
+    def _train(self, current: session.Session, config: Config, *hooks: MakeHook) -> Json:
+        """Train on the env and program of any earlier trial of this shape, and give the summary."""
         shape = {n: v for n, v in config.flags.items() if n not in (*_DATA, *config.hyper)}
         key = json.dumps(
             [shape, list(config.member_settings.hyper), config.num_members], sort_keys=True
@@ -135,7 +125,8 @@ class TrialRunner:
         self._compile_cache.move_to_end(key)
         if len(self._compile_cache) > CACHED_PROGRAMS:
             self._compile_cache.popitem(last=False)
-        return cached
+        self.config = dataclasses.replace(config, env=cached.env)
+        return train.run(current, self.config, hooks, cached.build).summary
 
 
 def _result(config: Config, summary: Json, folder: Path, measures: list[str]) -> Json:

@@ -4,8 +4,6 @@ orbax restores a flipped bit in silence, and takes an empty folder for a checkpo
 whose files all match their manifest is read.
 """
 
-import asyncio
-import concurrent.futures
 import contextlib
 import hashlib
 import json
@@ -27,6 +25,7 @@ from jaxrl_e2e.storage import file_names, files
 from jaxrl_e2e.storage.array_names import Arrays
 from jaxrl_e2e.storage.bucket import paths as buckets
 from jaxrl_e2e.storage.file_names import CHECKPOINTS, MANIFEST
+from jaxrl_e2e.storage.migrate.index import with_index
 from jaxrl_e2e.system.errors import RunError
 from jaxrl_e2e.system.streams import warn
 
@@ -77,8 +76,9 @@ class Checkpoint(NamedTuple):
         item = {name: jax.ShapeDtypeStruct(*self.arrays[name]) for name in targets}
         ways = {name: how(target) for name, target in targets.items()}
         arguments = ocp.args.PyTreeRestore(item, ways, partial_restore=True)
+        readable = plain_path if (self.path / ORBAX_INDEX).exists() else with_index
         # A handler, unlike a checkpointer, waits for no other process.
-        with without_orbax_logs(), _readable(self.path.absolute()) as path:
+        with without_orbax_logs(), readable(self.path.absolute()) as path:
             return ocp.PyTreeCheckpointHandler().restore(epath.Path(path), args=arguments)
 
     def on_host(self, prefixes: tuple[str, ...]) -> dict[str, np.ndarray]:
@@ -94,31 +94,6 @@ def plain_path(folder: Path) -> Iterator[Path]:
     with tempfile.TemporaryDirectory() as links:
         (link := Path(links, "folder")).symlink_to(folder, target_is_directory=True)
         yield link
-
-
-@contextlib.contextmanager
-def _readable(checkpoint: Path) -> Iterator[Path]:
-    """A path from which orbax can read a checkpoint.
-
-    Under a path with brackets, revision 0 saved each process's arrays but not the index over them.
-    That index is made here, beside links to the checkpoint's files, which stay as they are.
-    """
-    if (checkpoint / ORBAX_INDEX).exists():
-        with plain_path(checkpoint) as path:
-            yield path
-        return
-    import orbax.checkpoint as ocp
-    from etils import epath
-
-    with tempfile.TemporaryDirectory() as view:
-        for part in checkpoint.iterdir():
-            Path(view, part.name).symlink_to(part)
-        merge = ocp.type_handlers.merge_ocdbt_per_process_files
-        with concurrent.futures.ThreadPoolExecutor(1) as thread:  # A notebook has an event loop.
-            thread.submit(
-                asyncio.run, merge(epath.Path(view), ocp.type_handlers.get_ts_context(), False)
-            ).result()
-        yield Path(view)
 
 
 def steps_in(run_dir: Path) -> list[int]:

@@ -19,10 +19,7 @@ from jaxrl_e2e.agents.base import Agent
 from jaxrl_e2e.config.config import Config, hyper_of
 from jaxrl_e2e.config.stored import StoredRun
 from jaxrl_e2e.core import spaces
-from jaxrl_e2e.core.trees import (
-    Noise,
-    Params,
-)
+from jaxrl_e2e.core.trees import Noise, Params
 from jaxrl_e2e.core.types import Array, Clock, Inputs, Prediction
 from jaxrl_e2e.networks.heads import Head, head_for
 from jaxrl_e2e.networks.model import Model

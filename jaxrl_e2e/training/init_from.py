@@ -13,9 +13,7 @@ from jaxrl_e2e.config.config import Config
 from jaxrl_e2e.config.stored import SOLE_TEAM
 from jaxrl_e2e.core import settings
 from jaxrl_e2e.core.settings import Json
-from jaxrl_e2e.core.trees import (
-    Params,
-)
+from jaxrl_e2e.core.trees import Params
 from jaxrl_e2e.core.types import Tree
 from jaxrl_e2e.program import normalizers
 from jaxrl_e2e.program.members import map_members

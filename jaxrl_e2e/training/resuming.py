@@ -11,13 +11,7 @@ from jaxrl_e2e.core import masks, schedules
 from jaxrl_e2e.core.settings import Json
 from jaxrl_e2e.core.types import Inputs, TimeStep, Tree
 from jaxrl_e2e.program.state import State
-from jaxrl_e2e.storage import (
-    checkpoints,
-    file_names,
-    metric_log,
-    simulator_states,
-    snapshot,
-)
+from jaxrl_e2e.storage import checkpoints, file_names, metric_log, simulator_states, snapshot
 from jaxrl_e2e.storage.array_names import nested
 from jaxrl_e2e.storage.checkpoints import Checkpoint
 from jaxrl_e2e.system.errors import UsageError

@@ -20,6 +20,8 @@ from jaxrl_e2e.storage.runs import open_run
 POLE, PENDULUM = [0.01, 0.02, 0.03, 0.04], [0.6, 0.8, 0.1]
 # What the release itself gave for each run: as stored, and once resumed to its end.
 EXPECTED = json.loads((TESTS / "format_1" / "expected.json").read_text())
+# Their minibatches are now shuffled, or their values taken from the critic that acted.
+CORRECTED = ("ppo_lstm_best", "ppo_lag_1", "impala_agents", "pqn_host")
 
 
 @pytest.fixture(autouse=True)
@@ -74,10 +76,14 @@ def test_a_run_acts_and_resumes_as_it_did_in_the_release(name, unread, capsys):
         assert "so the envs start new episodes" in capsys.readouterr().err
         assert run.summary["status"] == "finished"
         return
-    assert not unread(folder) and "Warning: The" not in capsys.readouterr().err
+    assert not unread(folder)
+    assert "Warning: The" not in capsys.readouterr().err
+    assert run.summary["status"] == "finished"
+    assert not run.config["convolve_stacks"]
+    if name in CORRECTED:
+        return
     np.testing.assert_allclose(run.metrics["loss"][0, 2:], expected["resumed_loss"], 2e-3, 1e-5)
     assert value_of_ones(folder) == pytest.approx(expected["resumed_value"], rel=2e-3)
-    assert not run.config["convolve_stacks"]
 
 
 def test_a_run_opens_in_todays_form():
