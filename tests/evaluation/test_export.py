@@ -89,7 +89,7 @@ def test_every_network_translates(network):
     model = agent.replace(activation="elu").model(space, rl.Discrete(3), "onnx")
 
     def inputs(x):
-        return rl.types.Inputs(x[None], None, None, None)
+        return rl.Inputs(x[None], None, None, None)
 
     random = np.random.default_rng(0)
     x = random.integers(0, 256, (2, *space.shape), np.uint8)

@@ -10,6 +10,8 @@ import pytest
 from support import TINY, config_of, hashes, probe
 
 import jaxrl_e2e as rl
+from jaxrl_e2e.config import resolve
+from jaxrl_e2e.config.stored import StoredRun
 from jaxrl_e2e.storage import checkpoints
 from jaxrl_e2e.training import extension
 
@@ -81,7 +83,7 @@ def test_trained_weights_act_from_the_first_step(agent):
 def timeline_after(done, **flags):
     """For a run of 100 updates that is raised to 500: the progress and the decay at each."""
     config = config_of(dict(env="CartPole-v1", total_steps=16_000, **TINY) | flags)
-    object.__setattr__(config, "stored", {"total_steps": 3200})
+    object.__setattr__(config, "stored", StoredRun.of(config.as_json | {"total_steps": 3200}))
     return extension.extended(config, done).timeline.as_arrays().at(np.arange(501, dtype="f4"))
 
 
@@ -155,3 +157,12 @@ def test_a_resume_does_not_hold_the_state_twice(monkeypatch):
     size, live = max(held)
     assert size > 5e6
     assert live < 1.1 * size
+
+
+@pytest.mark.parametrize(("given", "start"), [({}, 0.25), ({"epsilon_start": 1.0}, 1.0)])
+def test_trained_weights_explore_little_unless_asked_and_a_resume_keeps_that(given, start):
+    flags = dict(env="CartPole-v1", agent="pqn", init_from="earlier", epsilon_end=0.25)
+    stored = config_of(flags | given).as_stored
+    assert stored.flags["epsilon_start"] == start
+    resumed = resolve.resolve(resolve.read(resolve.Request({}), stored), stored)
+    assert resumed.agent.epsilon_start == start
