@@ -105,12 +105,12 @@ def of_member(weights: Weights, member: int | str) -> Weights:
     return {name: x[number] for name, x in weights.items() if name.startswith(ACTING)}
 
 
-def input_divisors(run: StoredRun, team: str) -> list[float]:
-    """What each box of a team's observation is divided by, if they are not standardised."""
-    if run.flags["normalize_obs"]:
+def input_divisors(flags: Json, observation: spaces.Space) -> list[float]:
+    """What a run with these flags divides each box by, unless it standardises them."""
+    if flags["normalize_obs"]:
         return []
-    boxes = (x for x in spaces.leaves(run.teams[team].observation) if isinstance(x, spaces.Box))
-    return [input_divisor(box, run.flags["scale_float_images"]) for box in boxes]
+    boxes = (part for part in spaces.leaves(observation) if isinstance(part, spaces.Box))
+    return [input_divisor(box, flags["scale_float_images"]) for box in boxes]
 
 
 def mean_of(members: Sequence[Weights]) -> Weights:
@@ -156,7 +156,7 @@ def notes_of(run: StoredRun, team: str, weights: Weights, member: int) -> Json:
     return {
         "flags": directory.without_secrets(flags),
         "acts_as": run.flags["agent"] if run.own_network else run.base_agent,
-        "divisors": input_divisors(run, team),
+        "divisors": input_divisors(run.flags, run.teams[team].observation),
         "source_files": run.source_files,
     }
 

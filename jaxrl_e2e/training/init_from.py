@@ -63,7 +63,7 @@ def _warn_of_changes(source: str, notes: Json, config: Config) -> None:
         f"--{name}": (x, config.flags[name]) for name, x in notes["flags"].items() if name in names
     }
     if divisors := notes.get("divisors"):
-        now = weights.input_divisors(config.as_stored, config.as_stored.scored_team)
+        now = weights.input_divisors(config.flags, config.env.observation_space)
         pairs["observations divided by"] = divisors, now
     for what, (before, now) in pairs.items():
         if before != now:

@@ -67,7 +67,11 @@ def read(name: str) -> Source:
         arrays={n: x[number] for n, x in arrays.items() if n.startswith("learner.")},
         notes=weights.notes_of(run, run.scored_team, arrays, number),
         is_own=run.is_own,
-        teams={x: weights.input_divisors(run, x) for x in run.teams if x != SOLE_TEAM},
+        teams={
+            team: weights.input_divisors(run.flags, spaces.observation)
+            for team, spaces in run.teams.items()
+            if team != SOLE_TEAM
+        },
     )
 
 
