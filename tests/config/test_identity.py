@@ -103,7 +103,9 @@ def test_a_fingerprint_changes_with_what_the_code_does(old, new, changed):
 
 
 def test_a_fingerprint_is_the_same_in_another_process():
-    code = f"{CELL}\nfrom jaxrl_e2e import fingerprints\nprint(*map(fingerprints.of, things))"
+    code = (
+        f"{CELL}\nfrom jaxrl_e2e.system import fingerprints\nprint(*map(fingerprints.of, things))"
+    )
     assert subprocess.check_output([sys.executable, "-c", code], text=True).split() == list(
         hashes_of(CELL)
     )
