@@ -8,11 +8,12 @@ import math
 import jax
 import jax.numpy as jnp
 
-from jaxrl_e2e.core.types import Array, Minibatches, Shard, Tree
+from jaxrl_e2e.core.trees import Samples
+from jaxrl_e2e.core.types import Array, Minibatches, Shard
 from jaxrl_e2e.system.errors import UsageError
 
 
-def checked(agent: object, data: Tree) -> Tree:
+def checked(agent: object, data: Samples) -> Samples:
     """The data that an agent has given to `make_minibatches`, if it has the right form."""
     where = f"In {type(agent).__name__}.prepare, make_minibatches needs"
     if not hasattr(data, "_replace") or jnp.ndim(getattr(data, "valid", 0)) != 2:
@@ -28,12 +29,7 @@ def checked(agent: object, data: Tree) -> Tree:
 
 
 def epochs(
-    data: Tree,
-    shard: Shard,
-    num_epochs: int,
-    num_minibatches: int,
-    keep_sequences: bool,
-    shuffle_slots: bool,
+    data: Samples, shard: Shard, *, num_epochs: int, num_minibatches: int, keep_sequences: bool
 ) -> Minibatches:
     """Minibatches that take every sample once per epoch.
 
@@ -46,7 +42,6 @@ def epochs(
         num_epochs: Passes over the data.
         num_minibatches: Per pass.
         keep_sequences: Whether a sample is a slot's whole rollout, rather than one step.
-        shuffle_slots: Whether to vary which minibatches a slot goes to, if it cannot be in all.
     """
     length, slots = data.valid.shape
     if keep_sequences:
@@ -55,7 +50,7 @@ def epochs(
         data = _as_columns(data)
         times = jax.vmap(lambda key: _permutations(key, num_epochs, length), out_axes=1)(shard.keys)
         indices = (times * slots + jnp.arange(slots)[:, None]).reshape(num_epochs, -1)
-    if length % num_minibatches and shuffle_slots:
+    if length % num_minibatches:  # A slot cannot be in all minibatches alike.
         return Minibatches(data, _split_in_random_order(indices, num_minibatches, shard, length))
     return Minibatches(data, _split_in_turn(indices, num_minibatches, shard.first_slot * length))
 
@@ -65,7 +60,7 @@ def samples_per_slot(shard: Shard, minibatch_size: int) -> int:
     return math.ceil(minibatch_size / shard.total_slots)
 
 
-def equal_shares(data: Tree, shard: Shard, minibatch_size: int) -> Minibatches:
+def equal_shares(data: Samples, shard: Shard, minibatch_size: int) -> Minibatches:
     """Minibatches that take every sample at most once, and equally many of each slot.
 
     Where the slots do not divide a minibatch, they take turns to give one sample less.
@@ -85,7 +80,7 @@ def equal_shares(data: Tree, shard: Shard, minibatch_size: int) -> Minibatches:
     return Minibatches(_as_columns(data), jnp.where(is_taken.reshape(steps, -1), indices, -1))
 
 
-def _as_columns(data: Tree) -> Tree:
+def _as_columns(data: Samples) -> Samples:
     """[T, N, ...] as [1, T * N, ...]."""
     for path, x in jax.tree.leaves_with_path(data):
         if len(x) != len(data.valid):

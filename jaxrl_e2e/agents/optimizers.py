@@ -1,22 +1,55 @@
 """An agent's optimiser and learning rates."""
 
+from __future__ import annotations
+
 import dataclasses
 from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
 import optax
 from jax.flatten_util import ravel_pytree
 
-from jaxrl_e2e.agents.base import Agent
 from jaxrl_e2e.backend.analysis import dataflow
-from jaxrl_e2e.core.types import Array, Clock, Tree
+from jaxrl_e2e.core import schedules, settings
+from jaxrl_e2e.core.trees import Params
+from jaxrl_e2e.core.types import Array, Clock
 from jaxrl_e2e.system import usercode
 from jaxrl_e2e.system.errors import UsageError, refuse_unknown
 
+if TYPE_CHECKING:
+    from jaxrl_e2e.agents.base import Agent
+
+Packed: TypeAlias = Any  # Weights or their gradient: one vector, or for `TreeOptimizer` `Params`.
+OptimizerState: TypeAlias = Any  # optax's, or for `TreeOptimizer` one of those for each group.
 Trainable = Mapping[str, Array | bool]
 _REST = ""  # The group of the weights that the agent does not name.
 _ADAPTIVE_STEP, _ADAPTIVE_RATES = 1.5, (1e-5, 1e-2)  # As in rsl_rl.
+_DECAYS = {"adamw": 1e-4, "muon": 0.0}  # The optimisers with weight decay, and optax's default.
+
+
+def resolve(agent: Agent) -> dict[str, object]:
+    """The optimiser's settings that depend on others, by name. It refuses what cannot work."""
+    if not isinstance(agent.optimizer, str) and not callable(agent.optimizer):
+        raise UsageError(
+            "optimizer takes a function of the learning rate, such as optax.lion or "
+            "lambda rate: optax.adamw(rate, b2=0.95), and not the transformation itself."
+        )
+    usual_decay = _DECAYS.get(agent.optimizer) if isinstance(agent.optimizer, str) else None
+    if usual_decay is None and agent.weight_decay and "weight_decay" in agent.given:
+        raise UsageError("--weight_decay needs --optimizer=adamw or muon.")
+    if agent.lr_schedule == "adaptive" and agent.kl_target is None:
+        raise UsageError("--lr_schedule=adaptive needs PPO, with a --target_kl such as 0.01.")
+    has_schedule = any(map(schedules.is_schedule, settings.swept(agent.learning_rate)))
+    if has_schedule and "lr_schedule" in agent.given and agent.lr_schedule != "constant":
+        raise UsageError(
+            f"--learning_rate has a schedule, so leave out --lr_schedule={agent.lr_schedule}."
+        )
+    return {
+        "weight_decay": usual_decay if agent.weight_decay is None else agent.weight_decay,
+        "lr_schedule": "constant" if has_schedule else agent.lr_schedule,
+    }
 
 
 @dataclasses.dataclass(frozen=True)
@@ -29,21 +62,26 @@ class VectorOptimizer:
     """
 
     agent: Agent
-    params: Tree
+    params: Params
 
-    def pack(self, params: Tree) -> Tree:
+    def pack(self, params: Params) -> Packed:
         """Weights or their gradient, in the form that `step` takes."""
         return ravel_pytree(params)[0]
 
-    def unpack(self, weights: Tree) -> Tree:
+    def unpack(self, weights: Packed) -> Params:
         return ravel_pytree(self.params)[1](weights)
 
-    def init(self) -> Tree:
+    def init(self) -> OptimizerState:
         return _direction(self.agent).init(self.pack(self.params))
 
     def step(
-        self, weights: Tree, gradient: Tree, state: Tree, factor: Array | float, moves: Trainable
-    ) -> tuple[Tree, Tree]:
+        self,
+        weights: Packed,
+        gradient: Packed,
+        state: OptimizerState,
+        factor: Array | float,
+        moves: Trainable,
+    ) -> tuple[Packed, OptimizerState]:
         """The next weights and state. `factor` is on every learning rate."""
         direction, state = _direction(self.agent).update(gradient, state, weights)
         return weights - self._rates() * factor * direction, state
@@ -59,19 +97,24 @@ class VectorOptimizer:
 class TreeOptimizer(VectorOptimizer):
     """Any optax transformation, on the tree. A group that the agent names has its own state."""
 
-    def pack(self, params: Tree) -> Tree:
+    def pack(self, params: Params) -> Packed:
         return params
 
-    def unpack(self, weights: Tree) -> Tree:
+    def unpack(self, weights: Packed) -> Params:
         return weights
 
-    def init(self) -> Tree:
+    def init(self) -> OptimizerState:
         groups = self._groups(self.params).items()
         return {name: self._transformation(name, 1.0).init(part) for name, part in groups}
 
     def step(
-        self, weights: Tree, gradient: Tree, state: Tree, factor: Array | float, moves: Trainable
-    ) -> tuple[Tree, Tree]:
+        self,
+        weights: Packed,
+        gradient: Packed,
+        state: OptimizerState,
+        factor: Array | float,
+        moves: Trainable,
+    ) -> tuple[Packed, OptimizerState]:
         gradients, state = self._groups(gradient), dict(state)
         for name, part in self._groups(weights).items():
             transformation = self._transformation(name, factor)
@@ -83,9 +126,9 @@ class TreeOptimizer(VectorOptimizer):
             weights, state[name] = weights | stepped[0], stepped[1]
         return weights, state
 
-    def _groups(self, tree: Tree) -> dict[str, Tree]:
+    def _groups(self, tree: Params) -> dict[str, Params]:
         named = {*self.agent.learning_rates(), *self.agent.trainable(jnp.int32(0))}
-        groups: dict[str, Tree] = {}
+        groups: dict[str, Params] = {}
         for name in sorted(tree):
             groups.setdefault(name if name in named else _REST, {})[name] = tree[name]
         return groups
@@ -107,13 +150,13 @@ class TreeOptimizer(VectorOptimizer):
         return made
 
 
-def _with_hyperparams(state: Tree, fresh: Tree) -> Tree:
+def _with_hyperparams(state: OptimizerState, fresh: OptimizerState) -> OptimizerState:
     """`optax.inject_hyperparams` reads the rate from its state, and not from its arguments."""
 
-    def has_them(node: Tree) -> bool:
+    def has_them(node: OptimizerState) -> bool:
         return "hyperparams" in getattr(node, "_fields", ())
 
-    def refresh(old: Tree, new: Tree) -> Tree:
+    def refresh(old: OptimizerState, new: OptimizerState) -> OptimizerState:
         if not has_them(old):
             return old
         inner = _with_hyperparams(old.inner_state, new.inner_state)
@@ -125,10 +168,10 @@ def _with_hyperparams(state: Tree, fresh: Tree) -> Tree:
     return jax.tree.map(refresh, state, fresh, is_leaf=has_them)
 
 
-def check_follows_rate(agent: Agent, params: Tree) -> None:
+def check_follows_rate(agent: Agent, params: Params) -> None:
     """Refuse a user's optimiser whose steps do not depend on the rate that the logs show."""
 
-    def step(rate: dict[str, Array], params: Tree) -> Tree:
+    def step(rate: dict[str, Array], params: Params) -> Params:
         optimizer = TreeOptimizer(agent, params)
         return optimizer.step(params, params, optimizer.init(), rate["factor"], {})[0]
 
@@ -140,7 +183,7 @@ def check_follows_rate(agent: Agent, params: Tree) -> None:
         )
 
 
-def for_agent(agent: Agent, params: Tree) -> VectorOptimizer:
+def for_agent(agent: Agent, params: Params) -> VectorOptimizer:
     trainable = agent.trainable(jnp.int32(0))
     for method, names in {"learning_rates": agent.learning_rates(), "trainable": trainable}.items():
         refuse_unknown(f"group of weights in {type(agent).__name__}.{method}:", names, params)
@@ -168,7 +211,7 @@ def _direction(agent: Agent) -> optax.GradientTransformation:
         return optax.scale_by_rms(0.99, eps, eps_in_sqrt=False)
     if agent.optimizer == "sgd":
         return optax.identity()
-    return optax.scale_by_radam(eps=eps)  # Runs of revision 0 took any other name for RAdam too.
+    return optax.scale_by_radam(eps=eps)
 
 
 def decay_factor(agent: Agent, decay: Array | float) -> Array | float:

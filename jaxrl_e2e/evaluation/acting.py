@@ -12,11 +12,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxrl_e2e.agents.base import Agent, critic_paths
+from jaxrl_e2e.agents.base import Agent
 from jaxrl_e2e.core import spaces
-from jaxrl_e2e.core.types import Array, Clock, Inputs, Tree
+from jaxrl_e2e.core.trees import Noise, Observation, Params
+from jaxrl_e2e.core.types import Array, Clock, Inputs
 from jaxrl_e2e.evaluation.trained import Trained
-from jaxrl_e2e.networks import frames
+from jaxrl_e2e.networks import frames, selection
 from jaxrl_e2e.networks.model import Model
 from jaxrl_e2e.program.members import index_tree, select_envs
 
@@ -26,11 +27,11 @@ class PolicyInput(NamedTuple):
 
     Attributes:
         observation: One frame. The parts that only the critic sees may be missing.
-        action_mask: Or None.
+        action_mask: [N, choices], or None if all actions are legal.
         carry: [N, carry_width], or None if the policy has none.
     """
 
-    observation: Tree
+    observation: Observation
     action_mask: Array | None
     carry: Array | None
 
@@ -47,16 +48,19 @@ class Acting:
 
     @classmethod
     def of(cls, run: Trained, member: int) -> "Acting":
-        config, stored = run.config, run.config["spaces"]
-        frame = spaces.from_json(stored.get("frame", stored["observation"]))
-        wrappers = config.get("frame_stack", 1), config.get("action_repeat", 1)
-        return cls(*run.member(member)[:2], frame, *wrappers)
+        bound = run.member(member)
+        return cls(
+            agent=bound.agent,
+            model=bound.model,
+            frame_space=run.spaces.frame,
+            frame_stack=run.stored.flags["frame_stack"],
+            action_repeat=run.stored.flags["action_repeat"],
+        )
 
     @property
     def actor_space(self) -> spaces.Space:
         """The parts of a frame that acting needs."""
-        hidden = critic_paths(self.frame_space, self.agent.critic_obs or ())
-        return spaces.without(self.frame_space, hidden)
+        return selection.actor_space(self.frame_space, self.agent.critic_obs)
 
     @property
     def _widths(self) -> list[int]:
@@ -98,7 +102,7 @@ class Acting:
         return index_tree(Inputs(observation, given.action_mask, first, memory), None)
 
     def step(
-        self, params: Tree, given: PolicyInput, key: Array | None = None
+        self, params: Params, given: PolicyInput, key: Array | None = None
     ) -> tuple[Array, Array | None]:
         """The env's actions and the next carry. Without a key the actions are greedy."""
         inputs, head = self.inputs(given), self.model.head
@@ -124,8 +128,8 @@ class Acting:
         ends = np.cumsum(self._widths).tolist()
         return [carry[:, end - width : end] for end, width in zip(ends, self._widths, strict=True)]
 
-    def _noise(self, key: Array | None, rows: int) -> Tree:
-        def of_slot(key: Array) -> Tree:
+    def _noise(self, key: Array | None, rows: int) -> Noise:
+        def of_slot(key: Array) -> Noise:
             return self.agent.noise(self.model.head, key, 1, Clock.finished())
 
         if key is not None:
@@ -134,7 +138,7 @@ class Acting:
         return jax.tree.map(lambda x: jnp.zeros((1, rows, *x.shape[1:]), x.dtype), shapes)
 
 
-def _completed(space: spaces.Space, given: Tree, rows: int) -> Tree:
+def _completed(space: spaces.Space, given: Observation, rows: int) -> Observation:
     """An observation with zeros for the parts that are missing."""
     if not isinstance(space, dict | tuple):
         return jnp.zeros((rows, *space.shape), space.stored_dtype) if given is None else given

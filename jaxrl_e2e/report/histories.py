@@ -12,16 +12,16 @@ from jaxrl_e2e.report.page import Page
 from jaxrl_e2e.report.runs import LoggedRun
 from jaxrl_e2e.searching import progress
 from jaxrl_e2e.storage import directory, file_names, files
+from jaxrl_e2e.storage.runs import StoredSearch
 
 MOST_BARS = 24  # Runs in the figure of times.
-MOST_LINES = 128  # Members in a figure of the lineage.
 _TIMED_PARTS = "env", "act", "learn"  # With a host env, each has a column of seconds.
 
 
-def search(page: Page, folder: Path, config: Json, trials: Sequence[Json]) -> None:
+def search(page: Page, folder: Path, stored: StoredSearch, trials: Sequence[Json]) -> None:
     page.heading(f"Search {folder.name}")
     summary = directory.read_summary(folder)
-    measure = summary.get("measure") or config["search"]["metric"] or "score"
+    measure = summary.get("measure") or stored.search["metric"] or "score"
     counts = progress.status_counts(trials)
     page.text(f"Trials: {counts}. A trial's score is the IQM of its late {measure}.")
     if fresh := (summary.get("best") or {}).get("fresh"):
@@ -34,7 +34,7 @@ def search(page: Page, folder: Path, config: Json, trials: Sequence[Json]) -> No
         page.text("The winner's score in the search is biased by its selection.")
         page.table("winner", [row | {"seeds": len(fresh["seeds"])}], run=folder.name)
     known = [t["score"] or t.get("partial_score") or 0 for t in trials if "cause" not in t]
-    worst = (max if config["search"]["minimize"] else min)(known, default=0)
+    worst = (max if stored.search["minimize"] else min)(known, default=0)
     series = {
         "finished": [(t, t["score"]) for t in trials if t["status"] == "finished"],
         "pruned": [(t, t.get("partial_score")) for t in trials if t["status"] == "pruned"],
@@ -42,7 +42,7 @@ def search(page: Page, folder: Path, config: Json, trials: Sequence[Json]) -> No
     }
     page.text("Dots finished. Rings were pruned, and show their score then. Crosses failed.")
     drawn = []
-    for name, text in {"trial": "uniform", **config["ranges"]}.items():
+    for name, text in {"trial": "uniform", **stored.ranges}.items():
         kind = {"uniform": "linear", "loguniform": "log", "choice": "category"}[text.split("(")[0]]
 
         def x_of(trial: Json, name: str = name, kind: str = kind) -> object:
@@ -64,7 +64,7 @@ def search(page: Page, folder: Path, config: Json, trials: Sequence[Json]) -> No
         | {n: x if type(x) in (int, float) else settings.text_of(x) for n, x in t["flags"].items()}
         | {"step": t.get("steps"), "seconds": t.get("seconds")}
         | {"cause": progress.last_line(t["cause"]) if "cause" in t else None}
-        for t in progress.ranked(trials, config["search"]["minimize"])
+        for t in progress.ranked(trials, stored.search["minimize"])
     ]
     page.table("trials", rows, run=folder.name)
 
@@ -74,7 +74,7 @@ def _sortable(trial: Json, name: str) -> bool:
 
 
 def population(page: Page, run: LoggedRun, name: str) -> None:
-    evolution, count = run.config["evolution"], len(run.members)
+    evolution, count = run.stored.evolution or {}, len(run.members)
     rows = list(files.read_lines(run.folder / file_names.LINEAGE, "generation", "hyper"))
     rows = rows[: len(rows) // count * count]
     page.heading(f"Population {name}")
@@ -88,19 +88,11 @@ def population(page: Page, run: LoggedRun, name: str) -> None:
     parents = grid([row["member"] if row["parent"] is None else row["parent"] for row in rows])
     drawn = {flag: [row["hyper"][flag] for row in rows] for flag in evolution["ranges"]}
     drawn = {rows[-1]["measure"]: [row["score"] for row in rows], **drawn}
-    if count > MOST_LINES:
-        page.text(f"The figures show {MOST_LINES} of the {count} members.")
+    if count > figures.MOST_MEMBERS:
+        page.text(f"The figures show {figures.MOST_MEMBERS} of the {count} members.")
+    logarithmic = [flag for flag, text in evolution["ranges"].items() if text.startswith("log")]
     page.figures(
-        [
-            figures.lineage(
-                grid(values),
-                parents.astype(int),
-                MOST_LINES,
-                flag,
-                evolution["ranges"].get(flag, "").startswith("log"),
-            )
-            for flag, values in drawn.items()
-        ]
+        figures.lineages({x: grid(drawn[x]) for x in drawn}, parents.astype(int), logarithmic)
     )
     kept = ("generation", "member", "parent", "step", "score")
     records = (
@@ -118,28 +110,16 @@ def bred(page: Page, folders: Sequence[Path]) -> None:
     generations = [[row for row in kept if row["generation"] == n] for n in numbers]
     page.heading("Population of separate jobs")
     page.text("Each line leads from a parent to its child. An average starts from its best parent.")
-    shape = max(map(len, generations), default=0), len(generations)
+    shape = max(map(len, generations), default=0) + 1, len(generations)
     drawn = {name: np.full(shape, np.nan) for row in kept for name in ("score", *row["hyper"])}
-    parents = np.full(shape, -1)  # Row -1 will be empty, for a file whose parent is not known.
+    parents = np.full(shape, -1)  # Row -1 stays empty, for a file whose parent is not known.
     for column, uploads in enumerate(generations):
         earlier = {row["id"]: i for i, row in enumerate(generations[column - 1])}
         for i, row in enumerate(uploads):
             parents[i, column] = next((earlier[x] for x in row["parents"] if x in earlier), -1)
             for name, value in {"score": row["score"], **row["hyper"]}.items():
                 drawn[name][i, column] = value
-    last = [(0, 1), (0, 0)]
-    page.figures(
-        [
-            figures.lineage(
-                np.pad(x, last, constant_values=np.nan),
-                np.pad(parents, last),
-                MOST_LINES,
-                name,
-                False,
-            )
-            for name, x in drawn.items()
-        ]
-    )
+    page.figures(figures.lineages(drawn, parents))
     columns = "generation", "file", "score", "claimed", "refused"
     records = [
         {name: row.get(name) for name in columns}
@@ -164,7 +144,7 @@ def time_spent(page: Page, names: Mapping[LoggedRun, str]) -> None:
         }
         rows.append(
             {"run": name, "status": run.summary.get("status", "unfinished")}
-            | {"device": "{devices} x {device_kind}".format(**run.config["hardware"])}
+            | {"device": "{devices} x {device_kind}".format(**run.stored.hardware)}
             | {"steps per second": len(run.members) * run.steps[-1] / max(seconds, 1e-3)}
             | {"compiling": run.summary.get("compile_seconds"), "training": seconds}
             | {f"of it {part}": x for part, x in parts.items()}
