@@ -103,9 +103,10 @@ def sample(
     """`count` samples of each slot. `length` is that of a rollout."""
     capacity, slot = len(replay.valid), jnp.arange(len(keys))
     end = (update % (capacity // length) + 1) * length
-    stored = jnp.minimum(jnp.minimum(update + 1, capacity // length) * length, capacity - depth)
+    rollouts = (capacity - depth) // length
+    stored = jnp.minimum(update + 1, rollouts) * length
     draw = jax.vmap(lambda key: jax.random.randint(key, (count,), 0, stored, jnp.int32), out_axes=1)
-    later_rows = draw(keys)
+    later_rows = ((update % rollouts + 1) * length - 1 - draw(keys)) % (rollouts * length)
     first = end - 1 - later_rows
     rows = (first[..., None] + jnp.arange(n)) % capacity, slot[:, None]
     is_usable = replay.valid[rows] & (jnp.arange(n) <= later_rows[..., None])
