@@ -7,10 +7,9 @@ from typing import ClassVar, NamedTuple, Self
 import jax.numpy as jnp
 
 from jaxrl_e2e import backend
-from jaxrl_e2e.agents import minibatches, step_replay
-from jaxrl_e2e.agents import replay as replay_buffer
+from jaxrl_e2e.agents import minibatches
 from jaxrl_e2e.agents.base import Agent, Diagnostics
-from jaxrl_e2e.core import revisions
+from jaxrl_e2e.agents.replay import Replay, Ring
 from jaxrl_e2e.core.settings import setting
 from jaxrl_e2e.core.types import Array, Clock, Env, Inputs, Minibatches, Shard, Trajectory, Tree
 from jaxrl_e2e.networks.model import Model
@@ -54,8 +53,7 @@ class OffPolicyAgent(Agent):
     def resolve(self, env: Env) -> Self:
         sized = self if self.rollout_length or self.batch_size else self.replace(rollout_length=8)
         size = self.minibatch_size or 256
-        depth = env.stack_depth if self.revision >= revisions.SHARED_FRAMES else 1
-        agent = Agent.resolve(sized, env).replace(minibatch_size=size, stack_depth=depth)
+        agent = Agent.resolve(sized, env).replace(minibatch_size=size, stack_depth=env.stack_depth)
         if agent.model(env.observation_space, env.action_space, backend.PORTABLE).memory_width:
             raise UsageError(
                 f"{type(self).__name__} replays single steps, so it has no --memory. "
@@ -82,20 +80,19 @@ class OffPolicyAgent(Agent):
         return clock.steps < self.warmup_steps
 
     @property
-    def _joins_rollouts(self) -> bool:
-        return self.n_step > 1 or self.stack_depth > 1
+    def _ring(self) -> Ring:
+        assert self.batch_size and self.rollout_length
+        return Ring(
+            rollouts=math.ceil(self.replay_size / self.batch_size),
+            rollout_length=self.rollout_length,
+            stack_depth=self.stack_depth,
+        )
 
-    def init_replay(self, example: Trajectory) -> Tree:
-        assert self.batch_size is not None
-        rollouts = math.ceil(self.replay_size / self.batch_size)
-        if self._joins_rollouts:
-            return step_replay.empty(example, rollouts, self.stack_depth)
-        return replay_buffer.empty(example, rollouts)
+    def init_replay(self, example: Trajectory) -> Replay:
+        return self._ring.empty(example)
 
-    def update_replay(self, replay: Tree, trajectory: Trajectory, clock: Clock) -> Tree:
-        if self._joins_rollouts:
-            return step_replay.add(replay, trajectory, clock.update, self.stack_depth)
-        return replay_buffer.add(replay, trajectory, clock.update)
+    def update_replay(self, replay: Replay, trajectory: Trajectory, clock: Clock) -> Replay:
+        return self._ring.add(replay, trajectory, clock.update)
 
     def prepare(
         self, model: Model, params: Tree, trajectory: Trajectory, shard: Shard
@@ -112,33 +109,26 @@ class OffPolicyAgent(Agent):
         Returns:
             Arrays [samples, N, ...], for `make_minibatches`.
         """
-        assert self.batch_size and self.minibatch_size and self.rollout_length
-        count = round(self.gradient_steps * self.batch_size)
-        count *= minibatches.samples_per_slot(shard, self.minibatch_size)
-        arguments = shard.keys, count, self.rollout_length, shard.clock.update
-        is_ready = ~self.is_warming_up(shard.clock)
-        if not self._joins_rollouts:
-            rows, next_inputs = replay_buffer.sample(shard.replay, *arguments)
-            discount, valid = jnp.where(rows.terminated, 0.0, self.gamma), rows.valid & is_ready
-            reward = self._normalized(model, rows.reward, rows.terminated)
-            return Transitions(rows.inputs, rows.action, reward, discount, next_inputs, valid)
-        steps = step_replay.sample(shard.replay, *arguments, self.stack_depth, self.n_step)
-        powers = jnp.cumprod(jnp.full(self.n_step + 1, self.gamma, jnp.float32).at[0].set(1))
-        rewards = powers[:-1] * self._normalized(model, steps.reward, steps.terminated)
+        assert self.batch_size and self.minibatch_size
+        samples = round(self.gradient_steps * self.batch_size)
+        samples *= minibatches.samples_per_slot(shard, self.minibatch_size)
+        age = self._ring.draw(shard.keys, samples, shard.clock.update)
+        steps = self._ring.read(shard.replay, age, self.n_step, shard.clock.update)
+
+        reward = steps.reward  # Stored raw, since the normaliser moves.
+        if model.reward_scaler is not None:
+            reward = model.reward_scaler.center(reward, steps.terminated, self.gamma)
+        discount = jnp.where(steps.terminated, 0.0, self.gamma)
+        after_step = jnp.cumprod(jnp.where(steps.is_taken, discount, 1.0), -1)
+        before_step = jnp.concatenate([jnp.ones_like(discount[..., :1]), after_step[..., :-1]], -1)
         return Transitions(
             inputs=steps.inputs,
             action=steps.action,
-            reward=jnp.where(steps.is_taken, rewards, 0.0).sum(-1),
-            discount=jnp.where(steps.terminated.any(-1), 0.0, powers[steps.is_taken.sum(-1)]),
+            reward=jnp.where(steps.is_taken, before_step * model.scale_reward(reward), 0.0).sum(-1),
+            discount=after_step[..., -1],
             next_inputs=steps.next_inputs,
-            valid=steps.is_taken[..., 0] & is_ready,
+            valid=steps.is_taken[..., 0] & ~self.is_warming_up(shard.clock),
         )
-
-    def _normalized(self, model: Model, reward: Array, terminated: Array) -> Array:
-        """The replay holds raw rewards, since the normaliser moves."""
-        if model.reward_scaler is not None:
-            reward = model.reward_scaler.center(reward, terminated, self.gamma)
-        return model.scale_reward(reward)
 
     def make_minibatches(self, data: Tree, shard: Shard) -> Minibatches:
         assert self.minibatch_size is not None

@@ -16,4 +16,3 @@ CHECKED_CHOICES = 1  # A subclass cannot add a choice that nothing implements.
 STORED_POLICY = 1  # A policy on the user's network loads without the user's code.
 RESET_STOCK = 1  # Costly resets come from a stock, and so from other keys.
 CRITIC_OBS = 1  # By default the actor does not see the privileged parts of an observation.
-SHARED_FRAMES = 1  # A replay stores each frame of a stack once.

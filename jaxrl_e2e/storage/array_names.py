@@ -11,8 +11,7 @@ from collections.abc import Mapping
 import jax
 import jax.numpy as jnp
 
-from jaxrl_e2e.agents.replay import Replay
-from jaxrl_e2e.agents.step_replay import Frames, StepReplay
+from jaxrl_e2e.agents.replay import Frames, Replay
 from jaxrl_e2e.core.types import Inputs, Prediction, TimeStep, Trajectory, Tree
 from jaxrl_e2e.program.compensated import CompensatedSum
 from jaxrl_e2e.program.metrics import EpisodeStats
@@ -46,14 +45,8 @@ STORED_NAMES: dict[type, dict[str, str]] = {
     Trajectory: _fields("inputs action record reward terminated valid final sign"),
     Inputs: _fields("observation action_mask first memory"),
     Prediction: _fields("logits value memory"),
-    Replay: _fields("inputs action reward terminated valid"),
-    StepReplay: _fields("frames action reward terminated valid final"),
+    Replay: _fields("frames action reward terminated valid sign final"),
     Frames: _fields("newest history action_mask"),
-}
-# Names that an earlier version wrote, and today's for the same arrays.
-EARLIER_NAMES = {
-    "pending.record.logits": "pending.record.0",
-    "pending.record.value": "pending.record.1",
 }
 
 

@@ -10,7 +10,7 @@ from jaxrl_e2e.core.types import Tree
 from jaxrl_e2e.program.faults import FAULTS
 from jaxrl_e2e.program.state import State
 from jaxrl_e2e.storage import migrate
-from jaxrl_e2e.storage.array_names import EARLIER_NAMES, Arrays, filled, storable
+from jaxrl_e2e.storage.array_names import Arrays, filled, storable
 from jaxrl_e2e.storage.checkpoints import Checkpoint
 from jaxrl_e2e.system.errors import UsageError
 from jaxrl_e2e.system.streams import warn
@@ -51,14 +51,12 @@ def restore(fresh: State, checkpoint: Checkpoint, metrics: list[str], keeps_acto
     could not be resumed. With `keeps_actors`, the fresh ones of those stay usable.
     """
     parts = _parts(fresh)
+    saved = migrate.SavedArrays(checkpoint, arrays_of(fresh))
     wanted: Arrays = {}
-    current = arrays_of(fresh)
-    saved_as = {n if n in current else EARLIER_NAMES.get(n, n): n for n in checkpoint.arrays}
     for prefix in (prefix for prefix in parts if prefix != "sums"):
         targets = storable(parts[prefix], prefix)
-        stored = {n: checkpoint.arrays[saved_as[n]] for n in saved_as if n.startswith(f"{prefix}.")}
+        stored = {name: x for name, x in saved.layout.items() if name.startswith(f"{prefix}.")}
         layout = {name: [list(x.shape), x.dtype.name] for name, x in targets.items()}
-        layout = {n: x for n, x in layout.items() if n in stored or not migrate.may_be_absent(n)}
         if prefix == "hyper" or layout == stored:  # An edited agent may have other fields.
             wanted |= {name: x for name, x in targets.items() if name in stored}
         elif prefix == "learner":
@@ -71,14 +69,13 @@ def restore(fresh: State, checkpoint: Checkpoint, metrics: list[str], keeps_acto
         elif stored:
             warn(_IF_DROPPED[prefix])
     targets = {
-        saved_as[name]: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=x.sharding)
+        name: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=x.sharding)
         for name, x in wanted.items()
     }
     for name, x in wanted.items():
         if not (keeps_actors and name.startswith("actors.")):
             x.delete()
-    read = checkpoint.read(targets)
-    arrays = {name: read[saved_as[name]] for name in wanted}
+    arrays = saved.read(targets)
     before = checkpoint.progress["metrics"]  # An edited agent may have other diagnostics too.
     kept = set(before) - set(FAULTS)  # The env may have been mended.
     for name, sums in checkpoint.on_host(("sums.",)).items():

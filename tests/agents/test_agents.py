@@ -10,8 +10,6 @@ from jax.flatten_util import ravel_pytree
 from support import EXAMPLES, TINY, Compiled, probe
 
 import jaxrl_e2e as rl
-from jaxrl_e2e.agents import replay
-from jaxrl_e2e.core.types import Inputs, Trajectory
 
 PLAIN = dict(preset="none", gamma=0.75, hidden_sizes="16", num_envs=16, rollout_length=8)
 LEARNING = {
@@ -155,24 +153,6 @@ def test_gradient_clipping_bounds_the_step():
     run = Compiled(env=probe("Drift"), **flags, **TINY)
     assert np.linalg.norm(run.weights() - run.advance(1).weights()) == pytest.approx(0.01, rel=1e-3)
     assert run.metrics()["grad_norm"] > 0.1
-
-
-def test_replay_never_joins_episodes_or_rollouts():
-    def rollout(start):
-        """Observations count up, and jump where row 1 resets. Each rollout starts elsewhere."""
-        seen = start + jnp.array([0.0, 1, 50, 51])[:, None] + jnp.array([0, 0.5])
-        inputs, valid = Inputs(seen, None, None, None), jnp.array([[True], [False], [True]])
-        now, final = (jax.tree.map(lambda x, s=s: x[s], inputs) for s in (slice(3), slice(3, 4)))
-        valid = jnp.tile(valid, 2)
-        return Trajectory(now, seen[:3], None, seen[:3], ~valid, valid, final)
-
-    ring, keys = replay.empty(rollout(0), 2), jax.random.split(jax.random.key(0), 2)
-    for update, kept in enumerate([{1}, {1, 2}, {2, 3}]):
-        ring = replay.add(ring, rollout(100 * (update + 1)), jnp.int32(update))
-        rows, following = replay.sample(ring, keys, 64, 3, jnp.int32(update))
-        assert set((rows.reward // 100).ravel().tolist()) == kept
-        assert (rows.reward == rows.inputs.observation).all()
-        assert ((following.observation - rows.inputs.observation == 1) == rows.valid).all()
 
 
 def test_sac_waits_for_its_warm_up_and_then_tunes_its_temperature():

@@ -1,14 +1,15 @@
-"""Returns of several steps, stacks of frames that are stored once, and categorical targets."""
+"""The replay: its ring, returns of several steps, stacks of frames, and categorical targets."""
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from replays import assert_holds, made_up_rollouts
 from support import Compiled, config_of, probe, trace_chunk
 
 import jaxrl_e2e as rl
-from jaxrl_e2e.agents import categorical, step_replay
-from jaxrl_e2e.core.types import Inputs, Trajectory
+from jaxrl_e2e.agents import categorical
+from jaxrl_e2e.agents.replay import Ring
 from jaxrl_e2e.program.shapes import nbytes
 from jaxrl_e2e.training import build
 
@@ -42,23 +43,29 @@ def test_samples_span_rollouts_and_time_limits_but_never_episodes(stack, lag):
     flags = dict(num_envs=4, rollout_length=4, replay_size=64, warmup_steps=0, gamma=0.5, n_step=3)
     flags |= dict(frame_stack=stack, policy_lag=lag, hidden_sizes="4", mesh="1x2", preset="none")
     metrics = Compiled(env=probe("Counter"), agent=Audited, **flags).advance(15).metrics()
-    assert metrics["wrong"] == 0 and metrics["at_limit"] > 0.1
+    assert metrics["wrong"] == 0
+    assert metrics["at_limit"] > 0.1
     assert metrics["short"] < 0.15  # Only at the replay's newest rows.
 
 
-def test_a_restart_of_the_envs_cuts_the_step_before_it():
-    def rollout(start):
-        seen = start + jnp.arange(3.0)[:, None]
-        now, final = (Inputs(x, None, None, None) for x in (seen[:2], seen[2:]))
-        return Trajectory(now, seen[:2], None, seen[:2], seen[:2] < 0, seen[:2] >= 0, final)
+@pytest.mark.parametrize(
+    ("rollouts", "length", "depth", "n_step"),
+    [(3, 3, 1, 1), (1, 4, 1, 3), (3, 2, 4, 3), (4, 1, 2, 1)],
+)
+def test_a_ring_that_wraps_holds_what_a_plain_list_does(rollouts, length, depth, n_step):
+    ring, restarts = Ring(rollouts=rollouts, rollout_length=length, stack_depth=depth), {5, 8}
+    trajectories = made_up_rollouts(ring, 12, restarts)
+    replay, add = ring.empty(trajectories[0]), jax.jit(ring.add)
+    for update, trajectory in enumerate(trajectories):
+        replay = add(replay, trajectory, np.int32(update))
+        assert_holds(ring, replay, trajectories[: update + 1], restarts, n_step)
 
-    ring = step_replay.empty(rollout(0), 3, 1)
-    for update, start in enumerate([0, 2, 50]):
-        ring = step_replay.add(ring, rollout(start), jnp.int32(update), 1)
-    steps = step_replay.sample(ring, jax.random.key(0)[None], 200, 2, jnp.int32(2), 1, 2)
-    pairs = np.stack([steps.inputs.observation, steps.next_inputs.observation], -1)
-    seen = {tuple(pair) for pair in pairs[steps.is_taken[..., 0]].tolist()}
-    assert seen == {(0, 2), (1, 3), (2, 3), (50, 52), (51, 52)}
+
+@pytest.mark.parametrize(("update", "stored"), [(0, 2), (1, 4), (2, 6), (7, 6)])
+def test_every_stored_step_is_drawn_equally_often(update, stored):
+    ring = Ring(rollouts=3, rollout_length=2, stack_depth=4)
+    ages = ring.draw(jax.random.split(jax.random.key(0)), 3000, jnp.int32(update))
+    np.testing.assert_allclose(np.bincount(ages.ravel()), np.full(stored, 6000 / stored), rtol=0.1)
 
 
 def test_atari_frames_are_stored_once():
