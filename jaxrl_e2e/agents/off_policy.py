@@ -10,6 +10,7 @@ from jaxrl_e2e import backend
 from jaxrl_e2e.agents import minibatches
 from jaxrl_e2e.agents.base import Agent, Diagnostics
 from jaxrl_e2e.agents.replay import Replay, Ring
+from jaxrl_e2e.core import spaces
 from jaxrl_e2e.core.settings import setting
 from jaxrl_e2e.core.types import Array, Clock, Env, Inputs, Minibatches, Shard, Trajectory, Tree
 from jaxrl_e2e.networks.model import Model
@@ -21,10 +22,12 @@ class Transitions(NamedTuple):
 
     Attributes:
         inputs: What the policy saw.
-        action: What it did.
-        reward: The discounted sum of up to `n_step` rewards, scaled if rewards are normalised.
-        discount: `gamma` to the power of those steps, or 0 where the episode terminated.
-        next_inputs: What followed them. At a time limit, the final observation.
+        action: What the policy did.
+        reward: The discounted sum of up to `n_step` rewards, scaled if rewards are normalised. In a
+            game of turns, the opponent's rewards count as negative.
+        discount: `gamma` to the power of the steps taken, or 0 where the episode terminated. In a
+            game of turns, it is negative where `next_inputs` are the opponent's.
+        next_inputs: What followed the steps taken. At a time limit, the final observation.
         valid: False for resets, and during the warm-up.
     """
 
@@ -44,6 +47,7 @@ class OffPolicyAgent(Agent):
     """
 
     stack_depth: ClassVar[int] = 1  # Set by `resolve`.
+    takes_turns = True
 
     gradient_steps: float = setting(1.0, "Gradient steps per env step.", above=0, static=True)
     warmup_steps: int = setting(1000, "Env steps of random actions before learning.", low=0)
@@ -58,6 +62,13 @@ class OffPolicyAgent(Agent):
             raise UsageError(
                 f"{type(self).__name__} replays single steps, so it has no --memory. "
                 "Use --frame_stack, or ppo, impala or pqn."
+            )
+        sees_both_hands = agent.has_critic and agent.critic_obs
+        if env.has_turns and env.has_hidden_information and not sees_both_hands:
+            raise UsageError(
+                "This game has hidden information, so the opponent's value is no estimate of the "
+                f"mover's, and {type(self).__name__} bootstraps from it. Use --agent=ppo, or sac "
+                f"with a critic that sees both hands as the observation's {spaces.WORLD_KEY}."
             )
         assert agent.batch_size is not None
         steps = self.gradient_steps * agent.batch_size
@@ -119,6 +130,8 @@ class OffPolicyAgent(Agent):
         if model.reward_scaler is not None:
             reward = model.reward_scaler.center(reward, steps.terminated, self.gamma)
         discount = jnp.where(steps.terminated, 0.0, self.gamma)
+        if steps.sign is not None:
+            discount *= steps.sign
         after_step = jnp.cumprod(jnp.where(steps.is_taken, discount, 1.0), -1)
         before_step = jnp.concatenate([jnp.ones_like(discount[..., :1]), after_step[..., :-1]], -1)
         return Transitions(

@@ -88,23 +88,25 @@ class Twins:
         return params["critics"][:, None, None] + (0 if action is None else action)
 
 
-def sac_loss(head, target, action, noise, **params):
-    """For a reward of 1, a discount of 0.5 and a temperature of 2."""
+def sac_loss(head, target, action, noise, discount=0.5, **params):
+    """For a reward of 1 and a temperature of 2."""
     inputs, one = Inputs(None, None, None, None), jnp.ones((1, 1))
     batch = sac.Batch(
-        inputs, jnp.array([[action]]), one, one / 2, inputs, jnp.array([[noise]]), one > 0
+        inputs, jnp.array([[action]]), one, one * discount, inputs, jnp.array([[noise]]), one > 0
     )
     agent, model = rl.SAC(initial_temperature=2.0), Twins(head, jnp.array(target))
     params = {name: jnp.array(x) for name, x in params.items()} | {"log_temperature": 0.0}
     return jax.value_and_grad(lambda params: agent.loss(model, params, batch)[0].sum())(params)
 
 
-def test_discrete_sac_loss_on_paper():
+@pytest.mark.parametrize("discount", [0.5, -0.5])
+def test_discrete_sac_loss_on_paper(discount):
+    """Where the move passes to the opponent, the opponent's entropy counts against the mover."""
     critics, targets = [[1.0, 4], [2, 0]], [[4.0, 8], [6, 4]]  # Their minima: (1, 0) and (4, 4).
     loss, gradient = sac_loss(
-        Given.head, targets, 1, [[0.0]] * 2, critics=critics, actor=np.log([0.75, 0.25])
+        Given.head, targets, 1, [[0.0]] * 2, discount, critics=critics, actor=np.log([0.75, 0.25])
     )
-    errors = np.array([4, 0]) - (1 + 0.5 * (4 + 2 * ENTROPY))
+    errors = np.array([4, 0]) - (1 + discount * (4 + 2 * ENTROPY))
     value, excess = 0.75 + 2 * ENTROPY, ENTROPY - 0.5 * np.log(2)
     assert loss == pytest.approx(0.5 * (errors**2).sum() - value + np.log(2) * excess, rel=1e-5)
     # The actor's loss gives the critics no gradient, and nor does anything else the temperature.

@@ -5,6 +5,7 @@ import sys
 from pathlib import Path
 
 import games
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -33,6 +34,56 @@ def test_returns_are_a_negamax_through_a_double_move_and_a_time_limit():
     by_vtrace = returns.vtrace(*given, jnp.ones((8, 4)))[0]
     np.testing.assert_allclose([by_gae[:4, 0], by_vtrace[:4, 0]], [[-2, 6, 8, -8]] * 2)
     assert run.metrics()["episode_return"] == 1 - 2 - 4 + 8  # The first player's.
+
+
+@pytest.mark.parametrize(
+    ("n_step", "rewards", "discounts"),
+    [
+        (1, [1, 2, 4, 8], [-1 / 2, 1 / 2, -1 / 2, -1 / 2]),
+        (3, [1 - 1 - 1, 2 + 2 - 2, 4 - 4, 8], [1 / 8, 1 / 8, 1 / 4, -1 / 2]),
+    ],
+)
+def test_replayed_steps_are_a_negamax_too(n_step, rewards, discounts):
+    """By the time of the first step. The moves pay players 0, 1, 1 and 0, and then 1 is to move."""
+
+    class Audited(rl.DQN):
+        def loss(self, model, params, batch):
+            time = batch.inputs.observation
+            is_right = batch.reward == jnp.array(rewards)[time]
+            is_right &= batch.discount == jnp.array(discounts)[time]
+            checks = {"wrong": ~is_right} | {f"at_{t}": time == t for t in range(4)}
+            return super().loss(model, params, batch)[0], checks
+
+    flags = dict(n_step=n_step, gamma=0.5, warmup_steps=0, replay_size=80, normalize_reward=False)
+    flags |= TINY | dict(gradient_steps=0.25, rollout_length=5)  # One game: no return is cut short.
+    metrics = Compiled(env=games.Script, agent=Audited, **flags).advance(6).metrics()
+    assert metrics["wrong"] == 0
+    assert min(metrics[f"at_{t}"] for t in range(4)) > 0.2
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        dict(agent="dqn", n_step=1),
+        dict(agent="sac", entropy_fraction=0.1, initial_temperature=0.05),
+        pytest.param(dict(agent="dqn", n_step=3, num_atoms=21), marks=pytest.mark.slow),
+        pytest.param(
+            dict(agent="sac", num_atoms=21, entropy_fraction=0.1, initial_temperature=0.05),
+            marks=pytest.mark.slow,
+        ),
+    ],
+    ids=["dqn", "sac", "categorical dqn", "categorical sac"],
+)
+def test_self_play_from_a_replay_solves_nim(flags):
+    small = dict(num_envs=16, rollout_length=8, hidden_sizes="16", learning_rate=0.003)
+    small |= dict(total_steps=8192, warmup_steps=512, replay_size=2048, minibatch_size=32)
+    program = rl.Program(games.Nim, gradient_steps=0.25, **small, **flags)
+    state, update = program.init(), jax.jit(program.update)
+    for _ in range(64):
+        state, _ = update(state)
+    policy, legal = program.policy(state), np.ones((2, 2), bool)
+    assert policy.act([4, 2], action_mask=legal).tolist() == [1, 2]
+    np.testing.assert_allclose(policy.value([4, 3], action_mask=legal), [1, -1], atol=0.3)
 
 
 @pytest.mark.parametrize(
@@ -95,10 +146,16 @@ def test_search_and_evolve_rank_by_rating():
     assert evaluate.main(["--run_dir=e", f"--against={best['run_dir']}@0", "--episodes=2"]) == 0
 
 
+class OneSided(rl.DQN):
+    takes_turns = False
+
+
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
-        (dict(agent="dqn"), "do not change their sign"),
+        (dict(agent=OneSided), "do not change their sign"),
+        (dict(env_kwargs={"hidden": True}, agent="dqn"), "DQN bootstraps from it"),
+        (dict(env_kwargs={"hidden": True}, agent="sac"), "SAC bootstraps from it"),
         (dict(memory="gru"), "pass what one player has seen"),
         (dict(frame_stack=2), "mix the two"),
         (dict(env_kwargs={"hidden": True}), "--gae_lambda=1"),
