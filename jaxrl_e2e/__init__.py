@@ -13,9 +13,9 @@ if TYPE_CHECKING:
     from jaxrl_e2e.agents.impala import IMPALA
     from jaxrl_e2e.agents.off_policy import OffPolicyAgent, Transitions
     from jaxrl_e2e.agents.on_policy import OnPolicyAgent
+    from jaxrl_e2e.agents.parts.returns import gae
     from jaxrl_e2e.agents.ppo import PPO
     from jaxrl_e2e.agents.pqn import PQN
-    from jaxrl_e2e.agents.returns import gae
     from jaxrl_e2e.agents.sac import SAC
     from jaxrl_e2e.api.contract import check_agent
     from jaxrl_e2e.api.playing import evaluate, rollout
@@ -83,7 +83,7 @@ _MODULES = {
     "agents.on_policy": ["OnPolicyAgent"],
     "agents.ppo": ["PPO"],
     "agents.pqn": ["PQN"],
-    "agents.returns": ["gae"],
+    "agents.parts.returns": ["gae"],
     "agents.sac": ["SAC"],
     "api.contract": ["check_agent"],
     "api.playing": ["evaluate", "rollout"],

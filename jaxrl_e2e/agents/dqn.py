@@ -7,10 +7,10 @@ import flax.linen as nn
 import jax
 import optax
 
-from jaxrl_e2e.agents import categorical
 from jaxrl_e2e.agents.base import Diagnostics
 from jaxrl_e2e.agents.epsilon_greedy import EpsilonGreedy
 from jaxrl_e2e.agents.off_policy import OffPolicyAgent, Transitions
+from jaxrl_e2e.agents.parts import categorical
 from jaxrl_e2e.core.settings import setting
 from jaxrl_e2e.core.types import (
     Array,

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jaxrl_e2e import backend
 from jaxrl_e2e.agents import minibatches
 from jaxrl_e2e.agents.base import Agent, Diagnostics
-from jaxrl_e2e.agents.replay import Replay, Ring
+from jaxrl_e2e.agents.parts.replay import Replay, Ring
 from jaxrl_e2e.core import spaces
 from jaxrl_e2e.core.settings import setting
 from jaxrl_e2e.core.types import Array, Clock, Env, Inputs, Minibatches, Shard, Trajectory, Tree

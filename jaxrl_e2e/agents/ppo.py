@@ -5,8 +5,8 @@ from typing import NamedTuple, Self
 
 import jax.numpy as jnp
 
-from jaxrl_e2e.agents import returns
 from jaxrl_e2e.agents.base import Diagnostics
+from jaxrl_e2e.agents.parts import returns
 from jaxrl_e2e.agents.policy_gradient import PolicyGradient
 from jaxrl_e2e.core.settings import setting
 from jaxrl_e2e.core.types import Array, Env, Inputs, Minibatches, Shard, Trajectory, Tree

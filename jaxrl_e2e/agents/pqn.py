@@ -7,10 +7,10 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 
-from jaxrl_e2e.agents import returns
 from jaxrl_e2e.agents.base import Diagnostics
 from jaxrl_e2e.agents.epsilon_greedy import EpsilonGreedy
 from jaxrl_e2e.agents.on_policy import OnPolicyAgent
+from jaxrl_e2e.agents.parts import returns
 from jaxrl_e2e.core.settings import setting
 from jaxrl_e2e.core.types import (
     Array,

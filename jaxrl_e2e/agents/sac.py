@@ -9,10 +9,10 @@ import jax.numpy as jnp
 import optax
 from jax.lax import stop_gradient
 
-from jaxrl_e2e.agents import categorical, soft_network
 from jaxrl_e2e.agents.base import Diagnostics
 from jaxrl_e2e.agents.off_policy import OffPolicyAgent
-from jaxrl_e2e.agents.soft_network import SoftNetwork, expectation_terms
+from jaxrl_e2e.agents.parts import categorical, soft_network
+from jaxrl_e2e.agents.parts.soft_network import SoftNetwork, expectation_terms
 from jaxrl_e2e.core import spaces
 from jaxrl_e2e.core.settings import setting
 from jaxrl_e2e.core.types import (

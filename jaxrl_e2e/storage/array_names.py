@@ -11,7 +11,7 @@ from collections.abc import Mapping
 import jax
 import jax.numpy as jnp
 
-from jaxrl_e2e.agents.replay import Frames, Replay
+from jaxrl_e2e.agents.parts.replay import Frames, Replay
 from jaxrl_e2e.core.types import Inputs, Prediction, TimeStep, Trajectory, Tree
 from jaxrl_e2e.program.compensated import CompensatedSum
 from jaxrl_e2e.program.metrics import EpisodeStats

@@ -8,8 +8,8 @@ from replays import assert_holds, made_up_rollouts
 from support import Compiled, config_of, probe, trace_chunk
 
 import jaxrl_e2e as rl
-from jaxrl_e2e.agents import categorical
-from jaxrl_e2e.agents.replay import Ring
+from jaxrl_e2e.agents.parts import categorical
+from jaxrl_e2e.agents.parts.replay import Ring
 from jaxrl_e2e.program.shapes import nbytes
 from jaxrl_e2e.training import build
 

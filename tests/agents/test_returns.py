@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 import rlax
 
-from jaxrl_e2e.agents import returns
+from jaxrl_e2e.agents.parts import returns
 
 # Row 1 is truncated and row 4 terminated. Rows 2 and 5 hold their final observations.
 VALUES = jnp.array([1.0, 2, 4, 3, 5, 9, 6, 8])

@@ -12,7 +12,7 @@ import pytest
 from support import EXAMPLES, TINY, Compiled, hashes, rows
 
 import jaxrl_e2e as rl
-from jaxrl_e2e.agents import returns
+from jaxrl_e2e.agents.parts import returns
 from jaxrl_e2e.evaluation import matches
 from jaxrl_e2e.experiments import evaluate, report
 

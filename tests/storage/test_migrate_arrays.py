@@ -11,7 +11,7 @@ from replays import assert_holds, made_up_rollouts
 from support import TESTS
 
 import jaxrl_e2e as rl
-from jaxrl_e2e.agents.replay import Ring
+from jaxrl_e2e.agents.parts.replay import Ring
 from jaxrl_e2e.storage import checkpoints, migrate, snapshot
 from jaxrl_e2e.storage.array_names import filled, named
 

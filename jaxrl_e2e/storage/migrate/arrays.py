@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxrl_e2e.agents.replay import Ring
+from jaxrl_e2e.agents.parts.replay import Ring
 from jaxrl_e2e.backend import cluster
 from jaxrl_e2e.storage.array_names import Arrays
 

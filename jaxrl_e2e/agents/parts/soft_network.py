@@ -6,7 +6,7 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 
-from jaxrl_e2e.agents import categorical
+from jaxrl_e2e.agents.parts import categorical
 from jaxrl_e2e.core.types import Array, Inputs, Prediction
 from jaxrl_e2e.networks.heads import ILLEGAL, DiscreteHead, Head, linear
 from jaxrl_e2e.networks.torsos import Architecture, Torso

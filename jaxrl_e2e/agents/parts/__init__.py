@@ -1,0 +1,1 @@
+"""What agents are built from: return estimators, the replay buffer, and networks."""
