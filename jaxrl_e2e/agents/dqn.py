@@ -9,19 +9,10 @@ import optax
 
 from jaxrl_e2e.agents.base import Diagnostics
 from jaxrl_e2e.agents.epsilon_greedy import EpsilonGreedy
-from jaxrl_e2e.agents.off_policy import OffPolicyAgent, Transitions
-from jaxrl_e2e.agents.parts import categorical
+from jaxrl_e2e.agents.off_policy import OffPolicyAgent, Params, Transitions
+from jaxrl_e2e.agents.parts.categorical import Atoms, cross_entropy
 from jaxrl_e2e.core.settings import setting
-from jaxrl_e2e.core.types import (
-    Array,
-    Env,
-    Inputs,
-    Minibatches,
-    Prediction,
-    Shard,
-    Trajectory,
-    Tree,
-)
+from jaxrl_e2e.core.types import Array, Env, Inputs, Minibatches, Prediction, Shard, Trajectory
 from jaxrl_e2e.networks.heads import DiscreteHead, Head, linear
 from jaxrl_e2e.networks.model import Model
 from jaxrl_e2e.networks.torsos import Architecture, Torso
@@ -34,13 +25,11 @@ class DuelingNetwork(nn.Module):
     architecture: Architecture
     head: DiscreteHead
     dueling: bool
-    atoms: tuple[float, float, int]  # The lowest, the highest, and how many.
+    atoms: Atoms
 
     def __call__(self, inputs: Inputs) -> Prediction:
         outputs = self.outputs(inputs)
-        q = outputs[..., 0]
-        if self.atoms[2] > 1:
-            q = categorical.mean(outputs, categorical.atoms(*self.atoms))
+        q = self.atoms.mean(outputs) if self.atoms.count > 1 else outputs[..., 0]
         q = self.head.arrange(q, inputs.action_mask)
         return Prediction(q, q.max(-1))
 
@@ -48,7 +37,7 @@ class DuelingNetwork(nn.Module):
     def outputs(self, inputs: Inputs) -> Array:
         """[T, N, actions, atoms] The logits of each action's value; with one atom, that value."""
         features, _ = Torso(self.architecture, name="torso")(inputs)
-        actions, count = self.head.size, self.atoms[2]
+        actions, count = self.head.size, self.atoms.count
         x = linear(self.head.platform, features, (actions + self.dueling) * count, 0.1, "q")
         x = x.reshape(*x.shape[:2], -1, count)
         if not self.dueling:
@@ -103,8 +92,7 @@ class DQN(EpsilonGreedy, OffPolicyAgent):
     )
 
     def resolve(self, env: Env) -> Self:
-        low, high = self._atom_range
-        if low >= high:
+        if self._atoms.low >= self._atoms.high:
             raise UsageError("--value_min must be below --value_max.")
         agent = super().resolve(env)
         if self.num_atoms == 1 or self.value_min is not None or self.value_max is not None:
@@ -117,33 +105,33 @@ class DQN(EpsilonGreedy, OffPolicyAgent):
         return agent.replace(normalize_reward=True)
 
     @property
-    def _atom_range(self) -> tuple[float, float]:
+    def _atoms(self) -> Atoms:
         low = -10.0 if self.value_min is None else self.value_min
-        return low, 10.0 if self.value_max is None else self.value_max
+        return Atoms(low, 10.0 if self.value_max is None else self.value_max, self.num_atoms)
 
     @property
     def value_range(self) -> tuple[float, float] | None:
-        return self._atom_range if self.num_atoms > 1 else None
+        return (self._atoms.low, self._atoms.high) if self.num_atoms > 1 else None
 
     def build_network(self, architecture: Architecture, head: Head) -> DuelingNetwork:
         assert isinstance(head, DiscreteHead)
-        return DuelingNetwork(architecture, head, self.dueling, (*self._atom_range, self.num_atoms))
+        return DuelingNetwork(architecture, head, self.dueling, self._atoms)
 
-    def init_target(self, params: Tree) -> Tree:
+    def init_target(self, params: Params) -> Params:
         return params
 
-    def update_target(self, params: Tree, target: Tree, step: Array) -> Tree:
+    def update_target(self, params: Params, target: Params, step: Array) -> Params:
         # `optax.periodic_update` branches, which makes an accelerator wait for its host.
         return optax.tree.where((step + 1) % self.target_period == 0, params, target)
 
     def prepare(
-        self, model: Model, params: Tree, trajectory: Trajectory, shard: Shard
+        self, model: Model, params: Params, trajectory: Trajectory, shard: Shard
     ) -> tuple[Minibatches, Diagnostics]:
         minibatches, _ = super().prepare(model, params, trajectory, shard)
         return minibatches, {"epsilon": self.epsilon(shard.clock)}
 
-    def loss(self, model: Model, params: Tree, batch: Transitions) -> tuple[Array, Diagnostics]:
-        def outputs(weights: Tree, inputs: Inputs, action: Array) -> Array:
+    def loss(self, model: Model, params: Params, batch: Transitions) -> tuple[Array, Diagnostics]:
+        def outputs(weights: Params, inputs: Inputs, action: Array) -> Array:
             per_action = model.apply(weights, inputs, method="outputs")
             one_hot = jax.nn.one_hot(action, per_action.shape[2], dtype=per_action.dtype)
             return (per_action * one_hot[..., None]).sum(2)
@@ -159,7 +147,6 @@ class DQN(EpsilonGreedy, OffPolicyAgent):
             else:
                 loss = optax.huber_loss(q - target, delta=self.huber_delta)
             return loss[..., 0], {"q_value": q[..., 0]}
-        atoms = categorical.atoms(*self._atom_range, self.num_atoms)
-        shifted = batch.reward[..., None] + batch.discount[..., None] * atoms
-        target = categorical.project(shifted, jax.nn.softmax(next_q), atoms)
-        return categorical.cross_entropy(q, target), {"q_value": categorical.mean(q, atoms)}
+        shifted = batch.reward[..., None] + batch.discount[..., None] * self._atoms.values
+        target = self._atoms.project(shifted, jax.nn.softmax(next_q))
+        return cross_entropy(q, target), {"q_value": self._atoms.mean(q)}

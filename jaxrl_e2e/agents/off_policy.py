@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from typing import ClassVar, NamedTuple, Self
+from typing import Any, ClassVar, NamedTuple, Self, TypeAlias
 
 import jax.numpy as jnp
 
@@ -12,9 +12,11 @@ from jaxrl_e2e.agents.base import Agent, Diagnostics
 from jaxrl_e2e.agents.parts.replay import Replay, Ring
 from jaxrl_e2e.core import spaces
 from jaxrl_e2e.core.settings import setting
-from jaxrl_e2e.core.types import Array, Clock, Env, Inputs, Minibatches, Shard, Trajectory, Tree
+from jaxrl_e2e.core.types import Array, Clock, Env, Inputs, Minibatches, Shard, Trajectory
 from jaxrl_e2e.networks.model import Model
 from jaxrl_e2e.system.errors import UsageError
+
+Params: TypeAlias = dict[str, Any]  # A network's weights, by the name of their group.
 
 
 class Transitions(NamedTuple):
@@ -41,7 +43,7 @@ class Transitions(NamedTuple):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class OffPolicyAgent(Agent):
-    """An agent that adds each rollout to a replay, and learns from single steps of that.
+    """An agent that adds each rollout to a replay, and learns from samples of that.
 
     A subclass defines `build_network` and `loss`, whose batch is `Transitions` of shape [1, B].
     """
@@ -106,7 +108,7 @@ class OffPolicyAgent(Agent):
         return self._ring.add(replay, trajectory, clock.update)
 
     def prepare(
-        self, model: Model, params: Tree, trajectory: Trajectory, shard: Shard
+        self, model: Model, params: Params, trajectory: Trajectory, shard: Shard
     ) -> tuple[Minibatches, Diagnostics]:
         return self.make_minibatches(self.sample_transitions(model, shard), shard), {}
 
@@ -114,8 +116,8 @@ class OffPolicyAgent(Agent):
         """Draw uniform samples from the replay, enough for all of an update's gradient steps.
 
         Args:
-            model: As `prepare` got it.
-            shard: As `prepare` got it. The draw uses its `keys`.
+            model: The model that `prepare` was given, for its reward normaliser.
+            shard: The shard that `prepare` was given, for its `replay`, `keys` and `clock`.
 
         Returns:
             Arrays [samples, N, ...], for `make_minibatches`.
@@ -143,6 +145,6 @@ class OffPolicyAgent(Agent):
             valid=steps.is_taken[..., 0] & ~self.is_warming_up(shard.clock),
         )
 
-    def make_minibatches(self, data: Tree, shard: Shard) -> Minibatches:
+    def make_minibatches(self, data: NamedTuple, shard: Shard) -> Minibatches:
         assert self.minibatch_size is not None
         return minibatches.equal_shares(minibatches.checked(self, data), shard, self.minibatch_size)

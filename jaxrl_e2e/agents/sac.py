@@ -10,20 +10,12 @@ import optax
 from jax.lax import stop_gradient
 
 from jaxrl_e2e.agents.base import Diagnostics
-from jaxrl_e2e.agents.off_policy import OffPolicyAgent
-from jaxrl_e2e.agents.parts import categorical, soft_network
+from jaxrl_e2e.agents.off_policy import OffPolicyAgent, Params
+from jaxrl_e2e.agents.parts.categorical import Atoms, cross_entropy
 from jaxrl_e2e.agents.parts.soft_network import SoftNetwork, expectation_terms
 from jaxrl_e2e.core import spaces
 from jaxrl_e2e.core.settings import setting
-from jaxrl_e2e.core.types import (
-    Array,
-    Env,
-    Inputs,
-    Minibatches,
-    Shard,
-    Trajectory,
-    Tree,
-)
+from jaxrl_e2e.core.types import Array, Env, Inputs, Minibatches, Shard, Trajectory
 from jaxrl_e2e.networks.heads import BoxHead, Head
 from jaxrl_e2e.networks.model import Model
 from jaxrl_e2e.networks.torsos import Architecture
@@ -31,14 +23,14 @@ from jaxrl_e2e.system.errors import UsageError
 
 
 class Batch(NamedTuple):
-    """[1, B, ...] The `Transitions`, with noise for the actions that the loss samples."""
+    """[1, B, ...] The fields of `Transitions`, and noise for the actions that the loss samples."""
 
     inputs: Inputs
     action: Array
     reward: Array
     discount: Array
-    following: Inputs
-    noise: Array  # [1, B, 2, ...] For an action at `inputs`, and one at `following`.
+    next_inputs: Inputs
+    noise: Array  # [1, B, 2, ...] For an action at `inputs`, and one at `next_inputs`.
     valid: Array
 
 
@@ -99,11 +91,15 @@ class SAC(OffPolicyAgent):
     def build_network(self, architecture: Architecture, head: Head) -> SoftNetwork:
         sizes = tuple(self.critic_sizes or architecture.hidden_sizes)
         of_critics = dataclasses.replace(architecture.for_critic(), hidden_sizes=sizes)
-        return SoftNetwork(architecture, of_critics, head, self.num_atoms)
+        return SoftNetwork(architecture, of_critics, head, self._atoms)
+
+    @property
+    def _atoms(self) -> Atoms:
+        return Atoms(-5.0, 5.0, self.num_atoms)  # In normalised rewards.
 
     @property
     def value_range(self) -> tuple[float, float] | None:
-        return soft_network.VALUE_RANGE if self.num_atoms > 1 else None
+        return (self._atoms.low, self._atoms.high) if self.num_atoms > 1 else None
 
     def learning_rates(self) -> Mapping[str, float]:
         return {
@@ -115,8 +111,8 @@ class SAC(OffPolicyAgent):
         names = ("actor", "log_temperature") if self.actor_period > 1 else ()
         return dict.fromkeys(names, step % self.actor_period == 0)
 
-    def constrain(self, params: Tree) -> Tree:
-        def project(path: Tree, x: Array) -> Array:
+    def constrain(self, params: Params) -> Params:
+        def project(path: jax.tree_util.KeyPath, x: Array) -> Array:
             keys = jax.tree_util.keystr(path)
             if "torso" not in keys or not keys.endswith("['kernel']"):
                 return x
@@ -125,32 +121,32 @@ class SAC(OffPolicyAgent):
         return jax.tree.map_with_path(project, params) if self.project_weights else params
 
     def act(
-        self, model: Model, params: Tree, inputs: Inputs, noise: Tree
+        self, model: Model, params: Params, inputs: Inputs, noise: Array
     ) -> tuple[Array, None, None]:
         action = model.head.sample(model.apply(params, inputs, method="logits"), noise)
         return jnp.tanh(action) if isinstance(model.head, BoxHead) else action, None, None
 
-    def init_target(self, params: Tree) -> Tree:
+    def init_target(self, params: Params) -> Params:
         return params["critics"]
 
-    def update_target(self, params: Tree, target: Tree, step: Array) -> Tree:
+    def update_target(self, params: Params, target: Params, step: Array) -> Params:
         return optax.incremental_update(params["critics"], target, self.tau)
 
     def prepare(
-        self, model: Model, params: Tree, trajectory: Trajectory, shard: Shard
+        self, model: Model, params: Params, trajectory: Trajectory, shard: Shard
     ) -> tuple[Minibatches, Diagnostics]:
         replay_keys, noise_keys = jax.vmap(jax.random.split, out_axes=1)(shard.keys)
-        *transitions, valid = self.sample_transitions(model, shard._replace(keys=replay_keys))
-        samples, slots = valid.shape
+        transitions = self.sample_transitions(model, shard._replace(keys=replay_keys))
+        samples, slots = transitions.valid.shape
         noise = jax.vmap(lambda key: model.head.noise(key, 2 * samples), out_axes=1)(noise_keys)
         noise = noise.reshape(samples, 2, slots, -1).swapaxes(1, 2)
-        return self.make_minibatches(Batch._make([*transitions, noise, valid]), shard), {}
+        return self.make_minibatches(Batch(**transitions._asdict(), noise=noise), shard), {}
 
-    def loss(self, model: Model, params: Tree, batch: Batch) -> tuple[Array, Diagnostics]:
+    def loss(self, model: Model, params: Params, batch: Batch) -> tuple[Array, Diagnostics]:
         log_temperature = params["log_temperature"] + jnp.log(self.initial_temperature)
         temperature = stop_gradient(jnp.exp(log_temperature))
 
-        def soft_value(critics: Tree, inputs: Inputs, noise: Array) -> tuple[Array, Array]:
+        def soft_value(critics: Params, inputs: Inputs, noise: Array) -> tuple[Array, Array]:
             """The soft state value (equation 3) and the entropy. Only the actor gets a gradient."""
             logits = model.apply(params, inputs, method="logits")
             action, weight, log_prob = expectation_terms(model.head, logits, noise)
@@ -161,7 +157,7 @@ class SAC(OffPolicyAgent):
         def actor_terms() -> tuple[Array, Array]:
             return soft_value(params["critics"], batch.inputs, batch.noise[:, :, 0])
 
-        next_value, next_entropy = soft_value(model.target, batch.following, batch.noise[:, :, 1])
+        next_value, next_entropy = soft_value(model.target, batch.next_inputs, batch.noise[:, :, 1])
         if self.actor_period == 1:
             value, entropy = actor_terms()
         else:  # In the other steps these serve only the logs.
@@ -176,8 +172,8 @@ class SAC(OffPolicyAgent):
         else:
             logits = self._of_taken_action(model, params, batch, "q_logits")
             target = self._target_distribution(model, params, batch, temperature)
-            critic_loss = categorical.cross_entropy(logits, target).sum(0)
-            q = categorical.mean(logits, soft_network.atoms(self.num_atoms))
+            critic_loss = cross_entropy(logits, target).sum(0)
+            q = self._atoms.mean(logits)
         error = stop_gradient(entropy - self._target_entropy(model.head, batch.inputs.action_mask))
         return critic_loss - value + log_temperature * error, {  # The last is equation 18.
             "critic_loss": critic_loss,
@@ -187,7 +183,7 @@ class SAC(OffPolicyAgent):
             "q_value": q.mean(0),
         }
 
-    def _of_taken_action(self, model: Model, params: Tree, batch: Batch, method: str) -> Array:
+    def _of_taken_action(self, model: Model, params: Params, batch: Batch, method: str) -> Array:
         """[2, 1, B, ...] What both critics say of the batch's actions."""
         if isinstance(model.head, BoxHead):
             return model.apply(params, batch.inputs, batch.action, method=method)[:, :, :, 0]
@@ -196,19 +192,19 @@ class SAC(OffPolicyAgent):
         return (every * one_hot.reshape(*one_hot.shape, *[1] * (every.ndim - 4))).sum(3)
 
     def _target_distribution(
-        self, model: Model, params: Tree, batch: Batch, temperature: Array
+        self, model: Model, params: Params, batch: Batch, temperature: Array
     ) -> Array:
-        """[1, B, atoms] From the target critic with the lower mean."""
-        atoms, params = soft_network.atoms(self.num_atoms), stop_gradient(params)
-        logits = model.apply(params, batch.following, method="logits")
+        """[1, B, atoms] The soft target, by the target critic with the lower mean."""
+        atoms, params = self._atoms.values, stop_gradient(params)
+        logits = model.apply(params, batch.next_inputs, method="logits")
         action, weight, log_prob = expectation_terms(model.head, logits, batch.noise[:, :, 1])
         targets = {**params, "critics": model.target}
-        twins = jax.nn.softmax(model.apply(targets, batch.following, action, method="q_logits"))
+        twins = jax.nn.softmax(model.apply(targets, batch.next_inputs, action, method="q_logits"))
         first, second = (twins * atoms).sum(-1, keepdims=True)
         probabilities = jnp.where(first < second, twins[0], twins[1]) * weight[..., None]
         soft = (atoms - temperature * log_prob[..., None]).reshape(*batch.valid.shape, -1)
         shifted = batch.reward[..., None] + batch.discount[..., None] * soft
-        return categorical.project(shifted, probabilities.reshape(soft.shape), atoms)
+        return self._atoms.project(shifted, probabilities.reshape(soft.shape))
 
     def _target_entropy(self, head: Head, mask: Array | None) -> Array:
         if isinstance(head, BoxHead):

@@ -7,7 +7,7 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Mapping
-from typing import TypeVar, cast
+from typing import Any, TypeAlias, TypeVar, cast
 
 import jax
 import numpy as np
@@ -15,10 +15,10 @@ from jax.experimental import multihost_utils
 
 from jaxrl_e2e.backend.placement import Placement
 from jaxrl_e2e.core.settings import Values
-from jaxrl_e2e.core.types import Tree
 from jaxrl_e2e.system.errors import RunError, Stopped, UsageError
 
 _Json = TypeVar("_Json")  # Anything that survives a round trip through JSON.
+OnHost: TypeAlias = Any  # A pytree whose leaves are NumPy arrays.
 _Result = TypeVar("_Result")
 HEARTBEAT_SECONDS = 15  # After this long in silence, a process counts as dead.
 LOST_PEER = "The link to another process broke. Start all again to resume from the last checkpoint."
@@ -157,7 +157,7 @@ def require_same(values: Mapping[str, object]) -> None:
                 )
 
 
-def fetch(tree: Tree) -> Tree:
+def fetch(tree: object) -> OnHost:
     """Whole arrays on the host, wherever their shards are."""
     if jax.process_count() == 1:
         return jax.device_get(tree)

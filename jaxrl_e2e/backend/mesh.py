@@ -5,6 +5,7 @@ import math
 import re
 import sys
 from collections.abc import Sequence
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -12,8 +13,10 @@ import numpy as np
 from jax import lax
 from jax.sharding import Mesh
 
-from jaxrl_e2e.core.types import Array, Tree
+from jaxrl_e2e.core.types import Array
 from jaxrl_e2e.system.errors import UsageError
+
+_Pytree = TypeVar("_Pytree")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -35,7 +38,7 @@ class MeshAxes:
         local = sum(device.process_index == jax.process_index() for device in mesh.devices.flat)
         return cls(mesh.shape["member"], mesh.shape["data"], max(local, 1))
 
-    def psum(self, tree: Tree) -> Tree:
+    def psum(self, tree: _Pytree) -> _Pytree:
         """The sum over the devices that share a member."""
         return lax.psum(tree, "data") if self.data > 1 else tree
 
@@ -105,7 +108,7 @@ def build(
 
 
 def name_of(mesh: Mesh) -> str:
-    """As `--mesh` takes it."""
+    """The mesh's shape in the form of `--mesh`, such as 2x4."""
     return "x".join(map(str, mesh.devices.shape))
 
 

@@ -5,6 +5,7 @@ They travel through the devices as bytes, in pieces, so no device needs room for
 
 import math
 from collections.abc import Callable, Iterator, Mapping
+from typing import NamedTuple, cast
 
 import jax
 import jax.numpy as jnp
@@ -12,15 +13,20 @@ import numpy as np
 from jax.experimental import multihost_utils
 
 from jaxrl_e2e.backend import cluster
-from jaxrl_e2e.core.types import Tree
+from jaxrl_e2e.core.spaces import AnyArray
 
 PIECE_BYTES = 2**26
-_Shards = list[
-    tuple[str, tuple[slice, ...], jax.Device]
-]  # The array's name, where, and from where.
 
 
-def to_leader(arrays: Mapping[str, Tree]) -> dict[str, Tree]:
+class _Shard(NamedTuple):
+    """The part `where` of the array with this name, on one device."""
+
+    name: str
+    where: tuple[slice, ...]
+    device: jax.Device
+
+
+def to_leader(arrays: Mapping[str, AnyArray]) -> dict[str, AnyArray]:
     """The arrays, whole in process 0. With several processes they are then on its host."""
     if jax.process_count() == 1:
         return dict(arrays)
@@ -28,7 +34,7 @@ def to_leader(arrays: Mapping[str, Tree]) -> dict[str, Tree]:
     shards = _shards_by_process(sharded)
 
     def sizes(process: int) -> list[int]:
-        parts = (sharded[name] for name, _, _ in shards[process])
+        parts = (sharded[shard.name] for shard in shards[process])
         return [math.prod(x.sharding.shard_shape(x.shape)) * x.dtype.itemsize for x in parts]
 
     own = [
@@ -39,10 +45,8 @@ def to_leader(arrays: Mapping[str, Tree]) -> dict[str, Tree]:
     sent = _joined([] if cluster.is_leader() else own)
     received = np.empty((len(shards), longest if cluster.is_leader() else 0), np.uint8)
     for start, piece in _pieces(sent, longest, PIECE_BYTES // len(shards)):
-        rows, into = (
-            multihost_utils.process_allgather(piece),
-            received[:, start:][:, : piece.nbytes],
-        )
+        rows = multihost_utils.process_allgather(piece)
+        into = received[:, start : start + piece.nbytes]
         into[...] = np.asarray(rows).view(np.uint8)[:, : into.shape[1]]
     if not cluster.is_leader():
         return {}
@@ -72,20 +76,20 @@ def from_leader(read: Callable[[], Mapping[str, np.ndarray]]) -> dict[str, np.nd
     }
 
 
-def _shards_by_process(arrays: Mapping[str, jax.Array]) -> list[_Shards]:
-    """Of shards that are copies of each other, only the one in the lowest process."""
-    shards: list[_Shards] = [[] for _ in range(jax.process_count())]
+def _shards_by_process(arrays: Mapping[str, jax.Array]) -> list[list[_Shard]]:
+    """Each process's shards. Of those that are copies, only the one in the lowest process."""
+    shards: list[list[_Shard]] = [[] for _ in range(jax.process_count())]
     for name, x in arrays.items():
-        indices: Tree = x.sharding.devices_indices_map(x.shape)
+        indices = cast(dict, x.sharding.devices_indices_map(x.shape))
         seen = set()
         for device in sorted(indices, key=lambda device: (device.process_index, device.id)):
             if (corner := tuple(part.start for part in indices[device])) not in seen:
                 seen.add(corner)
-                shards[device.process_index].append((name, indices[device], device))
+                shards[device.process_index].append(_Shard(name, indices[device], device))
     return shards
 
 
-def _bytes_of(x: Tree) -> np.ndarray:
+def _bytes_of(x: AnyArray) -> np.ndarray:
     return np.ascontiguousarray(x).reshape(-1).view(np.uint8)
 
 

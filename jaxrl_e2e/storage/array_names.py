@@ -7,18 +7,21 @@ rename a field, change only its key here. Other trees, such as weights, are name
 import functools
 import urllib.parse
 from collections.abc import Mapping
+from typing import Any, TypeAlias, TypeVar
 
 import jax
 import jax.numpy as jnp
 
 from jaxrl_e2e.agents.parts.replay import Frames, Replay
-from jaxrl_e2e.core.types import Inputs, Prediction, TimeStep, Trajectory, Tree
+from jaxrl_e2e.core.types import Inputs, Prediction, TimeStep, Trajectory
 from jaxrl_e2e.program.compensated import CompensatedSum
 from jaxrl_e2e.program.metrics import EpisodeStats
 from jaxrl_e2e.program.moments import Moments
 from jaxrl_e2e.program.state import Actors, LearnerState
 
-Arrays = dict[str, Tree]  # Arrays, or their shapes, by stored name.
+Leaf: TypeAlias = Any  # An array on the host or on devices, or only its shape and dtype.
+Arrays: TypeAlias = dict[str, Leaf]  # By stored name.
+_Pytree = TypeVar("_Pytree")
 PARAMS, MOMENTS, STATE, BEST = "learner.params", "learner.moments", "learner.state", "best"
 ACTING = PARAMS, MOMENTS, STATE  # The parts of a learner that a policy needs.
 
@@ -50,7 +53,7 @@ STORED_NAMES: dict[type, dict[str, str]] = {
 }
 
 
-def named(tree: Tree, prefix: str) -> Arrays:
+def named(tree: object, prefix: str) -> Arrays:
     """The leaves of a tree in order, by stored name."""
     arrays: Arrays = {}
     for path, node in jax.tree.leaves_with_path(tree, is_leaf=lambda x: type(x) in STORED_NAMES):
@@ -66,9 +69,9 @@ def named(tree: Tree, prefix: str) -> Arrays:
     return arrays
 
 
-def nested(arrays: Mapping[str, Tree], prefix: str) -> Tree:
-    """The inverse of `named`, for a tree of dicts."""
-    tree: Tree = {}
+def nested(arrays: Mapping[str, Leaf], prefix: str) -> dict[str, Any]:
+    """The arrays whose names start with the prefix, as dicts nested by the rest of their names."""
+    tree: dict[str, Any] = {}
     for name, x in arrays.items():
         if name.startswith(f"{prefix}."):
             *path, last = map(urllib.parse.unquote, name[len(prefix) + 1 :].split("."))
@@ -76,16 +79,16 @@ def nested(arrays: Mapping[str, Tree], prefix: str) -> Tree:
     return tree
 
 
-def storable(tree: Tree, prefix: str) -> Arrays:
-    """`named`, for orbax, which takes neither typed keys nor empty arrays."""
+def storable(tree: object, prefix: str) -> Arrays:
+    """A tree's leaves by stored name, for orbax, which takes no typed keys and no empty arrays."""
     leaves = named(tree, prefix).items()
     return {name: jax.random.key_data(x) if _is_key(x) else x for name, x in leaves if x.size}
 
 
-def filled(tree: Tree, prefix: str, arrays: Mapping[str, Tree]) -> Tree:
+def filled(tree: _Pytree, prefix: str, arrays: Mapping[str, Leaf]) -> _Pytree:
     """The tree with those leaves replaced that `arrays` has."""
 
-    def pick(name: str, old: Tree) -> Tree:
+    def pick(name: str, old: Leaf) -> Leaf:
         if name not in arrays:
             return old
         return jax.random.wrap_key_data(arrays[name]) if _is_key(old) else arrays[name]
@@ -94,5 +97,5 @@ def filled(tree: Tree, prefix: str, arrays: Mapping[str, Tree]) -> Tree:
     return jax.tree.unflatten(jax.tree.structure(tree), leaves)
 
 
-def _is_key(x: Tree) -> bool:
+def _is_key(x: Leaf) -> bool:
     return jnp.issubdtype(x.dtype, jax.dtypes.prng_key)

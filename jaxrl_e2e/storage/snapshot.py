@@ -1,12 +1,12 @@
 """Between a program's state and a checkpoint's named arrays."""
 
 import hashlib
+from typing import Any
 
 import jax
 import numpy as np
 
 from jaxrl_e2e.backend import cluster
-from jaxrl_e2e.core.types import Tree
 from jaxrl_e2e.program.faults import FAULTS
 from jaxrl_e2e.program.state import State
 from jaxrl_e2e.storage import migrate
@@ -22,8 +22,8 @@ _IF_DROPPED = {
 }
 
 
-def _parts(state: State) -> dict[str, Tree]:
-    """By the first word of their stored names. Seeds come from the config."""
+def _parts(state: State) -> dict[str, Any]:
+    """The parts that are saved, by the first word of their names. Seeds come from the config."""
     members = state.members
     return {
         "learner": members.learner,
@@ -90,7 +90,7 @@ def restore(fresh: State, checkpoint: Checkpoint, metrics: list[str], keeps_acto
     return State(members, new["actors"], new["pending"], new["replay"])
 
 
-def params_sha256(params: Tree, member: int) -> str:
+def params_sha256(params: dict[str, Any], member: int) -> str:
     digest = hashlib.sha256()
     for x in jax.tree.leaves(params):
         digest.update(np.ascontiguousarray(x[member], "<f4").tobytes())

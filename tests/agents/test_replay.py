@@ -8,7 +8,7 @@ from replays import assert_holds, made_up_rollouts
 from support import Compiled, config_of, probe, trace_chunk
 
 import jaxrl_e2e as rl
-from jaxrl_e2e.agents.parts import categorical
+from jaxrl_e2e.agents.parts.categorical import Atoms
 from jaxrl_e2e.agents.parts.replay import Ring
 from jaxrl_e2e.program.shapes import nbytes
 from jaxrl_e2e.training import build
@@ -76,7 +76,7 @@ def test_atari_frames_are_stored_once():
 
 def test_projection_on_paper():
     values, weights = jnp.array([-7.0, 0.25, 1.0]), jnp.array([0.2, 0.4, 0.4])
-    projected = categorical.project(values, weights, categorical.atoms(-1, 1, 3))
+    projected = Atoms(-1, 1, 3).project(values, weights)
     np.testing.assert_allclose(projected, [0.2, 0.3, 0.5], atol=1e-6)
 
 

@@ -21,8 +21,8 @@ def gae(
     Args:
         values: [T + 1, N] The state values of `trajectory.inputs_and_final`.
         reward: [T, N] The reward of each step.
-        discount: [T, N] From `OnPolicyAgent.discount`.
-        valid: [T, N] As `trajectory.valid`. Nothing passes through a row that is not.
+        discount: [T, N] The weight of the next value, as `OnPolicyAgent.discount` gives it.
+        valid: [T, N] False in a row that holds a final observation. Nothing passes through it.
         lambda_: 0 for one step, 1 for all.
 
     Returns:
@@ -52,12 +52,12 @@ def vtrace(
 
 def _accumulate(error: Array, decay: Array, valid: Array) -> Array:
     chex.assert_equal_shape([error, decay, valid])  # A stray axis would broadcast in silence.
-    rows = jnp.where(valid, error, 0.0), jnp.where(valid, decay, 0.0)
-    return tuning.linear_recurrence(*rows, jnp.zeros_like(error[0]), reverse=True)
+    error, decay = jnp.where(valid, error, 0.0), jnp.where(valid, decay, 0.0)
+    return tuning.linear_recurrence(error, decay, jnp.zeros_like(error[0]), reverse=True)
 
 
 def mean_and_variance(x: Array, valid: Array, psum: Psum) -> tuple[Array, Array]:
-    """Of each of the K arrays in [K, T, N], over the member's valid rows on all devices."""
+    """[K] The mean and variance of `x` [K, T, N], over a member's valid rows on all devices."""
     total, count = psum((jnp.where(valid, x, 0.0).sum((1, 2)), valid.sum(dtype=jnp.float32)))
     count = jnp.maximum(count, 1.0)
     mean = total / count

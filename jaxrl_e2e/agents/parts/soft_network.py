@@ -6,15 +6,15 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 
-from jaxrl_e2e.agents.parts import categorical
+from jaxrl_e2e.agents.parts.categorical import Atoms
 from jaxrl_e2e.core.types import Array, Inputs, Prediction
 from jaxrl_e2e.networks.heads import ILLEGAL, DiscreteHead, Head, linear
 from jaxrl_e2e.networks.torsos import Architecture, Torso
 
-VALUE_RANGE = -5.0, 5.0  # Of a categorical critic, in normalised rewards.
-
 
 class Actor(nn.Module):
+    """The logits of discrete actions, or the mean and log deviation of each continuous one."""
+
     architecture: Architecture
     head: Head
 
@@ -46,14 +46,16 @@ class Critics(nn.Module):
 
 
 class SoftNetwork(nn.Module):
+    """Its value is the policy's mean of the lower critic. With one atom, a critic is a number."""
+
     architecture: Architecture
     critic_architecture: Architecture
     head: Head
-    num_atoms: int
+    atoms: Atoms
 
     def setup(self) -> None:
         self.actor = Actor(self.architecture, self.head)
-        self.critics = Critics(self.critic_architecture, self.head, self.num_atoms)
+        self.critics = Critics(self.critic_architecture, self.head, self.atoms.count)
         self.log_temperature = self.param("log_temperature", nn.initializers.zeros, (), jnp.float32)
 
     def __call__(self, inputs: Inputs) -> Prediction:
@@ -65,19 +67,15 @@ class SoftNetwork(nn.Module):
         return self.actor(inputs)
 
     def q(self, inputs: Inputs, action: Array | None) -> Array:
-        """[2, T, N, K]"""
-        if self.num_atoms == 1:
+        """[2, T, N, K] Each critic's value of every discrete action, or of the given action."""
+        if self.atoms.count == 1:
             return self.critics(inputs, action)
-        return categorical.mean(self.q_logits(inputs, action), atoms(self.num_atoms))
+        return self.atoms.mean(self.q_logits(inputs, action))
 
     def q_logits(self, inputs: Inputs, action: Array | None) -> Array:
-        """[2, T, N, K, atoms] Of a categorical critic."""
+        """[2, T, N, K, atoms] The logits of the distributions whose means `q` gives."""
         flat = self.critics(inputs, action)
-        return flat.reshape(*flat.shape[:3], -1, self.num_atoms)
-
-
-def atoms(count: int) -> Array:
-    return categorical.atoms(*VALUE_RANGE, count)
+        return flat.reshape(*flat.shape[:3], -1, self.atoms.count)
 
 
 def expectation_terms(head: Head, logits: Array, noise: Array) -> tuple[Array | None, Array, Array]:

@@ -6,6 +6,7 @@ program is rewritten as a whole. Other platforms keep the original operations.
 
 import functools
 from collections.abc import Callable
+from typing import Any, TypeVar
 
 import jax
 from jax import lax
@@ -13,14 +14,15 @@ from jax.extend import core
 
 from jaxrl_e2e.backend.analysis.costs import shapes_of
 from jaxrl_e2e.backend.rewrites import convolutions, lapack
-from jaxrl_e2e.core.types import Tree
+
+_Result = TypeVar("_Result")
 
 
-def with_cpu_rewrites(f: Callable[..., Tree]) -> Callable[..., Tree]:
+def with_cpu_rewrites(f: Callable[..., _Result]) -> Callable[..., _Result]:
     """The same function, with LAPACK calls in small batches and convolutions in their fast form."""
 
     @functools.wraps(f)
-    def rewritten(*args: Tree) -> Tree:
+    def rewritten(*args: object) -> _Result:
         traced, results = jax.make_jaxpr(f, return_shape=True)(*args)
         flat = core.jaxpr_as_fun(_rewrite(traced))(*jax.tree.leaves(args))
         return jax.tree.unflatten(jax.tree.structure(results), flat)
@@ -28,7 +30,7 @@ def with_cpu_rewrites(f: Callable[..., Tree]) -> Callable[..., Tree]:
     return rewritten
 
 
-def _replacement(eqn: core.JaxprEqn) -> Callable[..., Tree] | None:
+def _replacement(eqn: core.JaxprEqn) -> Callable[..., object] | None:
     return lapack.replacement(eqn) or convolutions.replacement(eqn)
 
 
@@ -37,8 +39,8 @@ def _needs_rewrite(eqn: core.JaxprEqn) -> bool:
     return _replacement(eqn) is not None or any(map(_needs_rewrite, within))
 
 
-def _rewrite(node: Tree) -> Tree:
-    """A program, or any parameter of an equation."""
+def _rewrite(node: Any) -> Any:
+    """A program, or any parameter of an equation, with the operations in it replaced."""
     if isinstance(node, core.Jaxpr):
         return node.replace(
             eqns=[_rewrite_equation(e) if _needs_rewrite(e) else e for e in node.eqns]

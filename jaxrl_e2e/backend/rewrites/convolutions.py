@@ -8,6 +8,7 @@ Below, images are [batch, height, width, in] and kernels [height, width, in, out
 
 import functools
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
@@ -15,8 +16,9 @@ from jax import lax
 from jax.extend import core
 
 from jaxrl_e2e.backend.analysis.costs import shapes_of
-from jaxrl_e2e.core.types import Array, Tree
+from jaxrl_e2e.core.types import Array
 
+_Parameters = dict[str, Any]  # Those of a `conv_general_dilated` equation.
 _Convolve = Callable[[Array, Array], Array]
 
 
@@ -42,7 +44,7 @@ def replacement(eqn: core.JaxprEqn) -> _Convolve | None:
     return functools.partial(_in_any_layout, params) if is_supported and not is_depthwise else None
 
 
-def _in_any_layout(params: Tree, x: Array, kernel: Array) -> Array:
+def _in_any_layout(params: _Parameters, x: Array, kernel: Array) -> Array:
     (batch, channels, *pixels), (outputs, inputs, *taps), result = params["dimension_numbers"]
     x, kernel = x.transpose(batch, *pixels, channels), kernel.transpose(*taps, inputs, outputs)
     if is_line := len(pixels) == 1:
@@ -56,7 +58,7 @@ def _in_any_layout(params: Tree, x: Array, kernel: Array) -> Array:
     return (y[:, 0] if is_line else y).transpose(np.argsort([result[0], *result[2:], result[1]]))
 
 
-def _one_group(params: Tree, x: Array, kernel: Array) -> Array:
+def _one_group(params: _Parameters, x: Array, kernel: Array) -> Array:
     stride, input_dilation, kernel_dilation = (
         np.array((1, *params[name])[-2:])
         for name in ("window_strides", "lhs_dilation", "rhs_dilation")
@@ -138,5 +140,5 @@ def _blocks(
 
 
 def _image_of(blocks: Array, size: np.ndarray) -> Array:
-    """The reverse of `_blocks`, cut to this size."""
+    """Images from blocks [batch, count, step, count, step, channels], cut to this size."""
     return lax.collapse(lax.collapse(blocks, 3, 5), 1, 3)[:, : size[0], : size[1]]

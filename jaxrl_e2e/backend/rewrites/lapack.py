@@ -12,7 +12,7 @@ from jax import lax
 from jax.extend import core
 
 from jaxrl_e2e.backend.analysis.costs import shapes_of
-from jaxrl_e2e.core.types import Array, Tree
+from jaxrl_e2e.core.types import Array
 
 LAPACK = {
     *("cholesky", "eig", "eigh", "geqp3", "geqrf", "hessenberg", "householder_product", "lu"),
@@ -21,7 +21,7 @@ LAPACK = {
 _MOST_PRODUCTS = 10_000  # In a batch. jaxlib splits none of under 200,000 operations.
 
 
-def replacement(eqn: core.JaxprEqn) -> Callable[..., Tree] | None:
+def replacement(eqn: core.JaxprEqn) -> Callable[..., Array | list[Array]] | None:
     """For a LAPACK call, the same as a loop over small batches."""
     if eqn.primitive.name not in LAPACK:
         return None
@@ -29,7 +29,7 @@ def replacement(eqn: core.JaxprEqn) -> Callable[..., Tree] | None:
     batch_shape = operands[0].shape[:-2]
     side = max(n for x in operands for n in (1, *x.shape[len(batch_shape) :]))
 
-    def loop(*batches: Array) -> Tree:
+    def loop(*batches: Array) -> Array | list[Array]:
         results = lax.map(
             lambda row: eqn.primitive.bind(*row, **eqn.params),
             [lax.collapse(x[None], 0, 1 + len(batch_shape)) for x in batches],
