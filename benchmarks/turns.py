@@ -1,4 +1,4 @@
-"""A side's half of speed.py: one measurement for each line on stdin."""
+"""A side's half of the case `speed`: one measurement for each line on stdin."""
 
 import json
 import os

@@ -64,7 +64,8 @@ def test_the_manual_names_only_real_flags_and_links():
     root = TESTS.parent
     flags = set(re.findall(r"--(?:\[no\])?(\w+)", (root / "docs/flags.md").read_text("utf-8")))
     flags |= {f"no{name}" for name in flags} | {"flagfile", "help", "flag", "kl_coef"}
-    flags |= set(re.findall(r'"--(\w+)"', (root / "benchmarks/speed.py").read_text("utf-8")))
+    speed = (root / "benchmarks/cases/speed.py").read_text("utf-8")
+    flags |= set(re.findall(r'"--(\w+)"', speed))
     for page in [root / "README.md", *root.glob("docs/*.md")]:
         text = page.read_text("utf-8")
         if page.name != "migrating.md":

@@ -1,6 +1,6 @@
 """Time this package beside its peers, on the same work, in turns.
 
-    python benchmarks/speed.py [WORKLOAD ...] [--rounds=3]
+    python benchmarks/run.py speed [WORKLOAD ...] [--rounds=3]
 
 Each side is a process that stays alive and trains once per round, so a slow spell of the machine
 falls on all of them. A peer is installed into a venv of its own on first use.

@@ -1,6 +1,6 @@
 """Time how long presets take to learn Pong.
 
-    python benchmarks/pong.py [PRESET ...] [--seeds=5] [--max_minutes=M]
+    python benchmarks/run.py pong [PRESET ...] [--seeds=5] [--max_minutes=M]
 
 Each seed trains alone, with every core, until the mean of its last 20 games is +18. Its time
 includes compiling. Presets take turns. Runs are kept in runs/pong, so an interrupted table goes on.

@@ -1,6 +1,6 @@
 """Train the game presets, and measure them against exact opponents.
 
-    python benchmarks/games.py [tic_tac_toe] [connect_four] [kuhn_poker] [simple_tag] ...
+    python benchmarks/run.py games [tic_tac_toe] [connect_four] [kuhn_poker] [simple_tag] ...
 
 Runs are kept in runs/scores. The exact opponents of the small games are in tests/games.py.
 """
@@ -16,9 +16,7 @@ import numpy as np
 
 import jaxrl_e2e as rl
 
-exact = types.SimpleNamespace(
-    **runpy.run_path(str(Path(__file__).parent.parent / "tests/games.py"))
-)
+exact = types.SimpleNamespace(**runpy.run_path(str(Path(__file__).parents[2] / "tests/games.py")))
 
 
 def train(name, env, **flags):

@@ -1,7 +1,7 @@
 """SIGKILL two processes that train together, and compare their end with an unbroken run's.
 
     make .s3/bin/minio
-    sh tests/on_loopback.sh python benchmarks/pod_kills.py [KILLS]
+    sh tests/on_loopback.sh python benchmarks/run.py pod_kills [KILLS]
 
 Each process has a disk and a cache of its own. The run is on the first one's disk, and then in a
 bucket. A kill hits one process; the other is killed shortly after, as a scheduler would do.
@@ -15,7 +15,7 @@ import tempfile
 import time
 from pathlib import Path
 
-sys.path.append(str(Path(__file__).absolute().parent.parent / "tests"))
+sys.path.append(str(Path(__file__).absolute().parents[2] / "tests"))
 
 import s3_server  # noqa: E402
 from support import TINY, finish, launch_together, own_disk, probe, wait_for  # noqa: E402
@@ -62,28 +62,35 @@ def kill_repeatedly(run_dir, newest, is_saving):
     return dict(counts)
 
 
-with tempfile.TemporaryDirectory() as home, s3_server.serving() as s3:
-    os.chdir(home)
-    train_to_the_end("disk/whole")
-    whole, local, remote = outcome("a/whole"), Path("a/r/newest_checkpoint.json"), "s3://runs/r"
+def main():
+    with tempfile.TemporaryDirectory() as home, s3_server.serving() as s3:
+        os.chdir(home)
+        train_to_the_end("disk/whole")
+        whole, local, remote = outcome("a/whole"), Path("a/r/newest_checkpoint.json"), "s3://runs/r"
 
-    def newest_uploaded():
-        key = f"{remote}/{local.name}"
-        return s3.exists(key) and s3.cat_file(key)
+        def newest_uploaded():
+            key = f"{remote}/{local.name}"
+            return s3.exists(key) and s3.cat_file(key)
 
-    def is_uploading():
-        folders = s3.ls(f"{remote}/checkpoints")
-        return len(folders) > 3 or not all(s3.exists(f"{x}/manifest.json") for x in folders)
+        def is_uploading():
+            folders = s3.ls(f"{remote}/checkpoints")
+            return len(folders) > 3 or not all(s3.exists(f"{x}/manifest.json") for x in folders)
 
-    def newest_written():
-        return local.exists() and local.read_bytes()
+        def newest_written():
+            return local.exists() and local.read_bytes()
 
-    cases = [
-        ("disk/r", "a/r", newest_written, Path("a/r/.saving").exists),
-        (remote, remote, newest_uploaded, is_uploading),
-    ]
-    for run_dir, seen_here, *checks in cases:
-        counts = kill_repeatedly(run_dir, *checks)
-        is_same = outcome(seen_here) == whole
-        print(f"{run_dir}: {'identical' if is_same else 'DIFFERENT'} after {counts}", flush=True)
-        assert is_same and not any(Path("b").iterdir())
+        cases = [
+            ("disk/r", "a/r", newest_written, Path("a/r/.saving").exists),
+            (remote, remote, newest_uploaded, is_uploading),
+        ]
+        for run_dir, seen_here, *checks in cases:
+            counts = kill_repeatedly(run_dir, *checks)
+            is_same = outcome(seen_here) == whole
+            print(
+                f"{run_dir}: {'identical' if is_same else 'DIFFERENT'} after {counts}", flush=True
+            )
+            assert is_same and not any(Path("b").iterdir())
+
+
+if __name__ == "__main__":
+    main()

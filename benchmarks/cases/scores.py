@@ -1,6 +1,6 @@
 """Train from the shipped presets, and print the table of scores in docs/benchmarks.md.
 
-    python benchmarks/scores.py [NAME ...]
+    python benchmarks/run.py scores [NAME ...]
 
 Seeds count from 0; presets are tuned on seeds from 100. Runs are kept in runs/scores, so an
 interrupted table goes on where it stopped.
@@ -16,7 +16,7 @@ from jaxrl_e2e.evaluation.statistics import iqm_band
 from jaxrl_e2e.storage.scores import measure_of
 from jaxrl_e2e.system.formatting import count, number
 
-EXAMPLES = Path(__file__).absolute().parent.parent / "examples"
+EXAMPLES = Path(__file__).absolute().parents[2] / "examples"
 ORBITS = EXAMPLES / "constellation"
 DEEP_SEA = dict(env="DeepSea-bsuite", env_kwargs={"size": 20}, total_steps="600k", num_seeds=8)
 RUNS = {

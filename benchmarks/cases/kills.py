@@ -1,6 +1,6 @@
 """SIGKILL runs at random moments, and compare each one's end with an unbroken run's, to the bit.
 
-    python benchmarks/kills.py [KILLS_PER_RUN]
+    python benchmarks/run.py kills [KILLS_PER_RUN]
 
 There is a run for every agent, with and without evaluation, alone and as a population.
 """

@@ -1,6 +1,6 @@
 """Simulators on the host, and a population of separate jobs.
 
-    sh tests/on_loopback.sh python benchmarks/simulators.py [vector] [pauses] [kills] [breed]
+    sh tests/on_loopback.sh python benchmarks/run.py simulators [vector] [pauses] [kills] [breed]
 
 `pauses` needs `make .venv-unity/.installed`.
 """
@@ -20,7 +20,7 @@ import numpy as np
 import jaxrl_e2e as rl
 from jaxrl_e2e.storage import weights
 
-ROOT = Path(__file__).absolute().parent.parent
+ROOT = Path(__file__).absolute().parents[2]
 sys.path.insert(0, str(ROOT / "tests"))
 
 

@@ -13,8 +13,6 @@ import numpy as np
 
 import jaxrl_e2e as rl
 
-os.environ["NPROC"] = "1"
-os.environ["XLA_FLAGS"] = "--xla_cpu_multi_thread_eigen=false"
 ENVS, STEPS = 256, 32
 FLAGS = dict(preset="none", num_envs=ENVS, rollout_length=STEPS, hidden_sizes="512,512,512")
 FLAGS |= dict(agent="sac", gradient_steps=1 / (ENVS * STEPS), minibatch_size=1, warmup_steps=0)
@@ -47,12 +45,19 @@ def train(seconds, groups, lag=0):
     return parts | {"all": ENVS * STEPS / np.median(metrics["steps_per_second"])}
 
 
-idle = train(0, 1)
-seconds = (idle["act"] - idle["env"]) / (ENVS * STEPS)
-for _ in range(3):
-    one, two = train(seconds, 1), train(seconds, 2)
-    print(
-        f"One group acts for {one['act']:.3f} s and simulates for {one['env']:.3f} s. With two, "
-        f"training is {one['all'] / two['all']:.2f}x as fast; at lag 1, "
-        f"{train(seconds, 1, 1)['all'] / train(seconds, 2, 1)['all']:.2f}x."
-    )
+def main():
+    os.environ["NPROC"] = "1"
+    os.environ["XLA_FLAGS"] = "--xla_cpu_multi_thread_eigen=false"
+    idle = train(0, 1)
+    seconds = (idle["act"] - idle["env"]) / (ENVS * STEPS)
+    for _ in range(3):
+        one, two = train(seconds, 1), train(seconds, 2)
+        print(
+            f"One group acts for {one['act']:.3f} s and simulates for {one['env']:.3f} s. "
+            f"With two, training is {one['all'] / two['all']:.2f}x as fast; at lag 1, "
+            f"{train(seconds, 1, 1)['all'] / train(seconds, 2, 1)['all']:.2f}x."
+        )
+
+
+if __name__ == "__main__":
+    main()

@@ -11,8 +11,6 @@ import numpy as np
 
 import jaxrl_e2e as rl
 
-os.environ["NPROC"] = "1"
-os.environ["XLA_FLAGS"] = "--xla_cpu_multi_thread_eigen=false"
 FLAGS = dict(preset="none", num_envs=32, rollout_length=64, hidden_sizes="512,512", devices=1)
 
 
@@ -47,9 +45,18 @@ def train(wait, lag, updates):
     )
 
 
-wait = float(np.median(train(0, 0, 3).metrics["learn_seconds"])) / 64
-runs = [train(wait, lag, 8) for lag in (0, 1)]
-rates = [float(np.median(run.metrics["steps_per_second"])) for run in runs]
-split = {part: runs[0].metrics[f"{part}_seconds"].sum() for part in ("env", "act", "learn")}
-print("At lag 0:", ", ".join(f"{part} {seconds:.1f} s" for part, seconds in split.items()))
-print(f"Lag 0: {rates[0]:.0f} steps/s. Lag 1: {rates[1]:.0f} steps/s, {rates[1] / rates[0]:.2f}x.")
+def main():
+    os.environ["NPROC"] = "1"
+    os.environ["XLA_FLAGS"] = "--xla_cpu_multi_thread_eigen=false"
+    wait = float(np.median(train(0, 0, 3).metrics["learn_seconds"])) / 64
+    runs = [train(wait, lag, 8) for lag in (0, 1)]
+    rates = [float(np.median(run.metrics["steps_per_second"])) for run in runs]
+    split = {part: runs[0].metrics[f"{part}_seconds"].sum() for part in ("env", "act", "learn")}
+    print("At lag 0:", ", ".join(f"{part} {seconds:.1f} s" for part, seconds in split.items()))
+    print(
+        f"Lag 0: {rates[0]:.0f} steps/s. Lag 1: {rates[1]:.0f} steps/s, {rates[1] / rates[0]:.2f}x."
+    )
+
+
+if __name__ == "__main__":
+    main()

@@ -1,6 +1,6 @@
 """Time whole searches, from the command to its end, with an empty compilation cache.
 
-    python benchmarks/search.py [constellation] [cartpole] [rllib] [workers]
+    python benchmarks/run.py search [constellation] [cartpole] [rllib] [workers]
 
 All but `constellation` run the example's ranges on Gymnasium's CartPole, drawn at random and not
 pruned, so that every side trains the same configurations. `rllib` adds that peer to `cartpole`.
@@ -68,14 +68,19 @@ def rllib(trials):
     return time.perf_counter() - began
 
 
-names = sys.argv[1:] or ["constellation", "rllib", "workers"]
-if "constellation" in names:
-    ours()
-if "cartpole" in names or "rllib" in names:
-    seconds, trials = ours(*CARTPOLE)
-if "rllib" in names:
-    theirs = rllib(trials)
-    print(f"RLlib took {theirs:.0f} s, which is {theirs / seconds:.2f}x as long.")
-if "workers" in names:
-    one, two = (ours(*CARTPOLE, "--trials=10", f"--workers={n}")[0] for n in (1, 2))
-    print(f"Two workers are {one / two:.2f}x as fast as one.")
+def main():
+    names = sys.argv[1:] or ["constellation", "rllib", "workers"]
+    if "constellation" in names:
+        ours()
+    if "cartpole" in names or "rllib" in names:
+        seconds, trials = ours(*CARTPOLE)
+    if "rllib" in names:
+        theirs = rllib(trials)
+        print(f"RLlib took {theirs:.0f} s, which is {theirs / seconds:.2f}x as long.")
+    if "workers" in names:
+        one, two = (ours(*CARTPOLE, "--trials=10", f"--workers={n}")[0] for n in (1, 2))
+        print(f"Two workers are {one / two:.2f}x as fast as one.")
+
+
+if __name__ == "__main__":
+    main()
