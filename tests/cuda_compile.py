@@ -4,10 +4,11 @@ import re
 
 import jax
 import pytest
-from support import arguments, probe
+from support import arguments, config_of, probe
 
 from jaxrl_e2e.backend import targets, xla_options
 from jaxrl_e2e.experiments import train
+from jaxrl_e2e.training import build
 
 # The most launches in an update. They move a little with the version of JAX.
 BUDGETS = {
@@ -44,6 +45,14 @@ def test_init_training_and_evaluation_compile_within_their_launches(name, capsys
     assert 100 < figure("per update") <= budget and figure("for init") < 1000
     assert min(map(figure, ["per env step", "per gradient step", "per step of evaluation"])) > 3
     assert (figure("per update, at branches") > 0) == (name == "pqn")
+
+
+@pytest.mark.parametrize("flags", [{}, dict(n_step=1, num_seeds=2, mesh="1x2", target="h100:2")])
+def test_an_update_makes_no_copy_of_the_replay(flags):
+    flags = dict(env="CartPole-v1", agent="dqn", replay_size="4M", target="h100") | flags
+    program = build.program(config_of(flags | dict(dry_run=True)), targets.devices(flags["target"]))
+    memory = program.trace_chunk().lower().compile().memory_analysis()
+    assert memory.temp_size_in_bytes < 0.02 * memory.argument_size_in_bytes
 
 
 @pytest.mark.parametrize("name", [None, *xla_options.CANDIDATES["gpu"]])

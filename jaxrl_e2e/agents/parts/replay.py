@@ -13,6 +13,7 @@ from typing import Any, NamedTuple, TypeAlias, TypeVar
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.experimental.layout import Layout, with_layout_constraint
 
 from jaxrl_e2e.core.types import Array, Inputs, Trajectory
 from jaxrl_e2e.system.errors import UsageError
@@ -205,6 +206,13 @@ class Ring:
 
 
 def _write(ring: _Rows, rows: _Rows, start: Array) -> _Rows:
-    return jax.tree.map(
-        lambda x, new: lax.dynamic_update_slice_in_dim(x, new, start, 0), ring, rows
-    )
+    """In place. On a GPU, XLA would copy the whole ring into the layout of the rows, and back."""
+
+    def row_major(x: Array) -> Array:
+        return with_layout_constraint(x, Layout(tuple(range(x.ndim))))
+
+    def write(whole: Array, new: Array) -> Array:
+        new = lax.platform_dependent(new, cuda=row_major, default=lambda x: x)
+        return lax.dynamic_update_slice_in_dim(whole, new, start, 0, allow_negative_indices=False)
+
+    return jax.tree.map(write, ring, rows)
