@@ -2,18 +2,21 @@
 
 import dataclasses
 import math
-from typing import ClassVar, NamedTuple, Self
+from typing import Any, ClassVar, NamedTuple, Self, TypeAlias
 
 import jax.numpy as jnp
 
 from jaxrl_e2e import backend
-from jaxrl_e2e.agents import minibatches, step_replay
-from jaxrl_e2e.agents import replay as replay_buffer
+from jaxrl_e2e.agents import minibatches
 from jaxrl_e2e.agents.base import Agent, Diagnostics
+from jaxrl_e2e.agents.parts.replay import Replay, Ring
+from jaxrl_e2e.core import spaces
 from jaxrl_e2e.core.settings import setting
-from jaxrl_e2e.core.types import Array, Clock, Env, Inputs, Minibatches, Shard, Trajectory, Tree
+from jaxrl_e2e.core.types import Array, Clock, Env, Inputs, Minibatches, Shard, Trajectory
 from jaxrl_e2e.networks.model import Model
 from jaxrl_e2e.system.errors import UsageError
+
+Params: TypeAlias = dict[str, Any]  # A network's weights, by the name of their group.
 
 
 class Transitions(NamedTuple):
@@ -21,10 +24,12 @@ class Transitions(NamedTuple):
 
     Attributes:
         inputs: What the policy saw.
-        action: What it did.
-        reward: The discounted sum of up to `n_step` rewards, scaled if rewards are normalised.
-        discount: `gamma` to the power of those steps, or 0 where the episode terminated.
-        next_inputs: What followed them. At a time limit, the final observation.
+        action: What the policy did.
+        reward: The discounted sum of up to `n_step` rewards, scaled if rewards are normalised. In a
+            game of turns, the opponent's rewards count as negative.
+        discount: `gamma` to the power of the steps taken, or 0 where the episode terminated. In a
+            game of turns, it is negative where `next_inputs` are the opponent's.
+        next_inputs: What followed the steps taken. At a time limit, the final observation.
         valid: False for resets, and during the warm-up.
     """
 
@@ -38,12 +43,13 @@ class Transitions(NamedTuple):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class OffPolicyAgent(Agent):
-    """An agent that adds each rollout to a replay, and learns from single steps of that.
+    """An agent that adds each rollout to a replay, and learns from samples of that.
 
     A subclass defines `build_network` and `loss`, whose batch is `Transitions` of shape [1, B].
     """
 
     stack_depth: ClassVar[int] = 1  # Set by `resolve`.
+    takes_turns = True
 
     gradient_steps: float = setting(1.0, "Gradient steps per env step.", above=0, static=True)
     warmup_steps: int = setting(1000, "Env steps of random actions before learning.", low=0)
@@ -53,12 +59,18 @@ class OffPolicyAgent(Agent):
     def resolve(self, env: Env) -> Self:
         sized = self if self.rollout_length or self.batch_size else self.replace(rollout_length=8)
         size = self.minibatch_size or 256
-        depth = env.stack_depth
-        agent = Agent.resolve(sized, env).replace(minibatch_size=size, stack_depth=depth)
+        agent = Agent.resolve(sized, env).replace(minibatch_size=size, stack_depth=env.stack_depth)
         if agent.model(env.observation_space, env.action_space, backend.PORTABLE).memory_width:
             raise UsageError(
                 f"{type(self).__name__} replays single steps, so it has no --memory. "
                 "Use --frame_stack, or ppo, impala or pqn."
+            )
+        sees_both_hands = agent.has_critic and agent.critic_obs
+        if env.has_turns and env.has_hidden_information and not sees_both_hands:
+            raise UsageError(
+                "This game has hidden information, so the opponent's value is no estimate of the "
+                f"mover's, and {type(self).__name__} bootstraps from it. Use --agent=ppo, or sac "
+                f"with a critic that sees both hands as the observation's {spaces.WORLD_KEY}."
             )
         assert agent.batch_size is not None
         steps = self.gradient_steps * agent.batch_size
@@ -81,23 +93,22 @@ class OffPolicyAgent(Agent):
         return clock.steps < self.warmup_steps
 
     @property
-    def _joins_rollouts(self) -> bool:
-        return self.n_step > 1 or self.stack_depth > 1
+    def _ring(self) -> Ring:
+        assert self.batch_size and self.rollout_length
+        return Ring(
+            rollouts=math.ceil(self.replay_size / self.batch_size),
+            rollout_length=self.rollout_length,
+            stack_depth=self.stack_depth,
+        )
 
-    def init_replay(self, example: Trajectory) -> Tree:
-        assert self.batch_size is not None
-        rollouts = math.ceil(self.replay_size / self.batch_size)
-        if self._joins_rollouts:
-            return step_replay.empty(example, rollouts, self.stack_depth)
-        return replay_buffer.empty(example, rollouts)
+    def init_replay(self, example: Trajectory) -> Replay:
+        return self._ring.empty(example)
 
-    def update_replay(self, replay: Tree, trajectory: Trajectory, clock: Clock) -> Tree:
-        if self._joins_rollouts:
-            return step_replay.add(replay, trajectory, clock.update, self.stack_depth)
-        return replay_buffer.add(replay, trajectory, clock.update)
+    def update_replay(self, replay: Replay, trajectory: Trajectory, clock: Clock) -> Replay:
+        return self._ring.add(replay, trajectory, clock.update)
 
     def prepare(
-        self, model: Model, params: Tree, trajectory: Trajectory, shard: Shard
+        self, model: Model, params: Params, trajectory: Trajectory, shard: Shard
     ) -> tuple[Minibatches, Diagnostics]:
         return self.make_minibatches(self.sample_transitions(model, shard), shard), {}
 
@@ -105,40 +116,35 @@ class OffPolicyAgent(Agent):
         """Draw uniform samples from the replay, enough for all of an update's gradient steps.
 
         Args:
-            model: As `prepare` got it.
-            shard: As `prepare` got it. The draw uses its `keys`.
+            model: The model that `prepare` was given, for its reward normaliser.
+            shard: The shard that `prepare` was given, for its `replay`, `keys` and `clock`.
 
         Returns:
             Arrays [samples, N, ...], for `make_minibatches`.
         """
-        assert self.batch_size and self.minibatch_size and self.rollout_length
-        count = round(self.gradient_steps * self.batch_size)
-        count *= minibatches.samples_per_slot(shard, self.minibatch_size)
-        arguments = shard.keys, count, self.rollout_length, shard.clock.update
-        is_ready = ~self.is_warming_up(shard.clock)
-        if not self._joins_rollouts:
-            rows, next_inputs = replay_buffer.sample(shard.replay, *arguments)
-            discount, valid = jnp.where(rows.terminated, 0.0, self.gamma), rows.valid & is_ready
-            reward = self._normalized(model, rows.reward, rows.terminated)
-            return Transitions(rows.inputs, rows.action, reward, discount, next_inputs, valid)
-        steps = step_replay.sample(shard.replay, *arguments, self.stack_depth, self.n_step)
-        powers = jnp.cumprod(jnp.full(self.n_step + 1, self.gamma, jnp.float32).at[0].set(1))
-        rewards = powers[:-1] * self._normalized(model, steps.reward, steps.terminated)
+        assert self.batch_size and self.minibatch_size
+        samples = round(self.gradient_steps * self.batch_size)
+        samples *= minibatches.samples_per_slot(shard, self.minibatch_size)
+        age = self._ring.draw(shard.keys, samples, shard.clock.update)
+        steps = self._ring.read(shard.replay, age, self.n_step, shard.clock.update)
+
+        reward = steps.reward  # Stored raw, since the normaliser moves.
+        if model.reward_scaler is not None:
+            reward = model.reward_scaler.center(reward, steps.terminated, self.gamma)
+        discount = jnp.where(steps.terminated, 0.0, self.gamma)
+        if steps.sign is not None:
+            discount *= steps.sign
+        after_step = jnp.cumprod(jnp.where(steps.is_taken, discount, 1.0), -1)
+        before_step = jnp.concatenate([jnp.ones_like(discount[..., :1]), after_step[..., :-1]], -1)
         return Transitions(
             inputs=steps.inputs,
             action=steps.action,
-            reward=jnp.where(steps.is_taken, rewards, 0.0).sum(-1),
-            discount=jnp.where(steps.terminated.any(-1), 0.0, powers[steps.is_taken.sum(-1)]),
+            reward=jnp.where(steps.is_taken, before_step * model.scale_reward(reward), 0.0).sum(-1),
+            discount=after_step[..., -1],
             next_inputs=steps.next_inputs,
-            valid=steps.is_taken[..., 0] & is_ready,
+            valid=steps.is_taken[..., 0] & ~self.is_warming_up(shard.clock),
         )
 
-    def _normalized(self, model: Model, reward: Array, terminated: Array) -> Array:
-        """The replay holds raw rewards, since the normaliser moves."""
-        if model.reward_scaler is not None:
-            reward = model.reward_scaler.center(reward, terminated, self.gamma)
-        return model.scale_reward(reward)
-
-    def make_minibatches(self, data: Tree, shard: Shard) -> Minibatches:
+    def make_minibatches(self, data: NamedTuple, shard: Shard) -> Minibatches:
         assert self.minibatch_size is not None
         return minibatches.equal_shares(minibatches.checked(self, data), shard, self.minibatch_size)
