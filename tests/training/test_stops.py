@@ -34,7 +34,7 @@ from jaxrl_e2e.experiments import evolve, report, search
 from jaxrl_e2e.storage import checkpoints, metric_log
 from jaxrl_e2e.system import signals
 from jaxrl_e2e.training import loop
-from jaxrl_e2e.training.hooks.base import evaluation as evaluation_hook
+from jaxrl_e2e.training.hooks import evaluation as evaluation_hook
 from jaxrl_e2e.training.output.console import Console
 
 FLAGS = dict(env=probe("Drift"), total_steps=256, log_every=64, run_dir="r", **TINY)
