@@ -6,17 +6,19 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
-from jax import lax
 
-from jaxrl_e2e.backend.rewrites import with_cpu_rewrites
 from jaxrl_e2e.core import masks, spaces
-from jaxrl_e2e.core.types import Array, ProgramEnv, TimeStep, Tree
+from jaxrl_e2e.core.program_env import ProgramEnv
+from jaxrl_e2e.core.trees import index_tree
+from jaxrl_e2e.core.types import SOLE_TEAM, Array, TimeStep
 from jaxrl_e2e.networks import images
 from jaxrl_e2e.program import faults as env_faults
-from jaxrl_e2e.program.stagger import random_action
+from jaxrl_e2e.program.acting.actors import RandomActor, random_actors
+from jaxrl_e2e.program.acting.blocks import BLOCK, Blocks
+from jaxrl_e2e.program.state import Lineup
 
-_BLOCK = 32  # Steps per call; memory does not grow with the length of the check.
 _LARGEST_PIXEL = 32  # Convolutions barely learn from larger inputs.
 _MOST_KEPT = 64  # Observations of each kind that are compared.
 
@@ -32,42 +34,27 @@ class Findings(NamedTuple):
 
 
 class RandomPlayer:
-    """Uniform legal actions, in a batch of envs. It shows the timesteps of `team`, or of all."""
+    """Uniform legal actions, in a batch of envs. It shows the timesteps of one team."""
 
-    def __init__(self, env: ProgramEnv, envs: int, team: ProgramEnv):
-        self._env, self._envs, self._take = env, envs, jax.jit(team.take)
-        self._reset = jax.jit(with_cpu_rewrites(self._start))
-        self._block = jax.jit(with_cpu_rewrites(self._steps))
+    def __init__(self, env: ProgramEnv, envs: int, team: str = SOLE_TEAM):
+        def actors(lineup: Lineup, env_index: Array) -> dict[str, RandomActor]:
+            return random_actors(env, lineup.seed)
 
-    def _start(self, key: Array) -> Tree:
-        return self._env.reset(jax.random.split(key, self._envs))
-
-    def _steps(self, carry: Tree, key: Array) -> Tree:
-        return lax.scan(self._step, carry, jax.random.split(key, _BLOCK))
-
-    def _step(self, carry: Tree, key: Array) -> Tree:
-        (state, timestep), (action_keys, keys) = carry, jax.random.split(key, (2, self._envs))
-        carry = self._env.step(state, random_action(self._env, timestep, action_keys), keys)
-        return carry, self._take(carry[1])
+        self._envs = envs
+        self._blocks = Blocks(env, actors, lambda played: index_tree(played.timesteps(team), 0))
 
     def play(self, seed: int, steps: int) -> Iterator[tuple[float, TimeStep]]:
         """For each block, its seconds and its timesteps [T + 1, N, ...], from the one before it."""
-        carry = self._env.host.run_checked(self._reset, jax.random.key(seed))
-        for block in range(-(-steps // _BLOCK)):
-            before = jax.device_get(self._take(carry[1]))
-            key = jax.random.fold_in(jax.random.key(seed), block + 1)
-            began = time.perf_counter()
-            carry, outputs = jax.block_until_ready(
-                self._env.host.run_checked(self._block, carry, key)
-            )
-            seconds, after = time.perf_counter() - began, jax.device_get(outputs)
-            yield seconds, jax.tree.map(lambda a, b: np.concatenate([a[None], b]), before, after)
+        lineup = Lineup(jnp.array([seed], jnp.int32), hyper={}, learners={})
+        blocks = self._blocks.play(lineup, np.arange(self._envs, dtype=np.int32))
+        for _ in range(-(-steps // BLOCK)):
+            began, timesteps = time.perf_counter(), next(blocks)
+            yield time.perf_counter() - began, timesteps
 
 
-def check(whole: ProgramEnv, envs: int, steps: int, seed: int, team: str | None = None) -> Findings:
+def check(whole: ProgramEnv, envs: int, steps: int, seed: int, team: str = SOLE_TEAM) -> Findings:
     """Play this many steps in each of some envs, and the first of them again."""
-    env = whole.teams[team] if team else whole
-    player = RandomPlayer(whole, envs, env)
+    env, player = whole.teams[team], RandomPlayer(whole, envs, team)
     faults: dict[str, str] = {}
     warnings = _inspect_actions(env.action_space)
     endings = _Endings(env, envs)
@@ -89,7 +76,7 @@ def check(whole: ProgramEnv, envs: int, steps: int, seed: int, team: str | None 
         )
         if timesteps.player is not None:  # Those of the first player.
             rewards = rewards * (1 - 2 * timesteps.player[:-1])
-        rewards = rewards.reshape(_BLOCK, envs, -1).mean(2, np.float64) * ~over[:-1]
+        rewards = rewards.reshape(BLOCK, envs, -1).mean(2, np.float64) * ~over[:-1]
         score, played = score + rewards.sum(), played + _stepped(timesteps, envs).sum()
         for reward, ended in zip(rewards, over[1:], strict=True):
             running += reward
@@ -97,7 +84,7 @@ def check(whole: ProgramEnv, envs: int, steps: int, seed: int, team: str | None 
             running[ended] = 0
     endings.report(faults, warnings)
     whole.close()  # A new run would build new simulators.
-    again = next(player.play(seed, _BLOCK))[1]
+    again = next(player.play(seed, BLOCK))[1]
     if not jax.tree.all(
         jax.tree.map(functools.partial(np.array_equal, equal_nan=True), first_block, again)
     ):
@@ -110,7 +97,7 @@ def check(whole: ProgramEnv, envs: int, steps: int, seed: int, team: str | None 
             f"No episode ended in {steps:,} steps. Until one does, watch reward_per_step."
         )
     timed = times[1:] or times  # The first block compiles.
-    rate = len(timed) * _BLOCK * envs / sum(timed)
+    rate = len(timed) * BLOCK * envs / sum(timed)
     return Findings(
         list(faults.values()), list(warnings.values()), returns, score / max(played, 1), rate
     )
@@ -118,7 +105,7 @@ def check(whole: ProgramEnv, envs: int, steps: int, seed: int, team: str | None 
 
 def _stepped(timesteps: TimeStep, envs: int) -> spaces.AnyArray:
     """[T, envs] Where some agent took an action."""
-    return ~np.asarray(timesteps.done[:-1]).reshape(_BLOCK, envs, -1).all(-1)
+    return ~np.asarray(timesteps.done[:-1]).reshape(BLOCK, envs, -1).all(-1)
 
 
 class _Endings:
@@ -137,7 +124,7 @@ class _Endings:
         cut = (timesteps.truncated & ~timesteps.terminated)[1:] & ~timesteps.done[:-1]
         places = {"first": (1, timesteps.first[1:]), "before": (0, cut), "final": (1, cut)}
         for kind, (shift, where) in places.items():
-            rows = np.hstack([x[shift : shift + _BLOCK][where] for x in parts], dtype=np.float32)
+            rows = np.hstack([x[shift : shift + BLOCK][where] for x in parts], dtype=np.float32)
             self._kept[kind] = [*self._kept[kind], *rows][:_MOST_KEPT]
 
     def report(self, faults: dict[str, str], warnings: dict[str, str]) -> None:

@@ -14,10 +14,10 @@ from jax.typing import DTypeLike
 
 from jaxrl_e2e.backend import tuning
 from jaxrl_e2e.core import masks, spaces
+from jaxrl_e2e.core.trees import select_rows
 from jaxrl_e2e.core.types import Array, Env, PerSlot, TimeStep
 from jaxrl_e2e.envs.params import Values, Variation
 from jaxrl_e2e.envs.repeat import Stepped, repeated
-from jaxrl_e2e.program.members import select_envs
 from jaxrl_e2e.system.errors import refuse_unknown
 
 State: TypeAlias = Any  # One env's pytree, in the form that its `reset_one` chooses.
@@ -175,7 +175,7 @@ class DeviceEnv(Env):
             stepped = stepped[0], stepped[1]._replace(first=stepped[1].first | respawned)
 
         def restart(stepped: Stepped) -> Stepped:
-            return select_envs(ended, starts(), stepped)
+            return select_rows(ended, starts(), stepped)
 
         return tuning.apply_if_needed(ended.any(), restart, stepped)
 

@@ -25,6 +25,7 @@ class EnvOptions:
         teams: Team names, by patterns of agents' names.
         team: The one whose returns are the run's. Default: the first that is not frozen.
         frozen_teams: Those that do not learn.
+        named_teams: All that the flags other than `teams` speak of. The env must have them.
         first_index: The `env_index` of its first copy.
         workers: The threads or processes that step a host env, for all of this process's devices.
             With 0, a Python env runs in this process.
@@ -52,6 +53,7 @@ class EnvOptions:
     teams: Mapping[str, object] = dataclasses.field(default_factory=dict)
     team: str | None = None
     frozen_teams: tuple[str, ...] = ()
+    named_teams: tuple[str, ...] = ()
     first_index: int = 0
     workers: int = 1
     are_workers_given: bool = True

@@ -1,18 +1,17 @@
 """`--action_repeat` for on-device envs, by the rule in `host/repeat.py`."""
 
 from collections.abc import Callable
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxrl_e2e.core.types import Array, Env, TimeStep
+from jaxrl_e2e.core.trees import select_rows
+from jaxrl_e2e.core.types import Array, Env, EnvState, TimeStep
 from jaxrl_e2e.envs.host.repeat import ends_early
-from jaxrl_e2e.program.members import select_envs
 
-EnvState: TypeAlias = Any  # A pytree with a row for each env, in a form that the env chooses.
 Stepped: TypeAlias = tuple[EnvState, TimeStep]  # A state, and the timestep that it shows.
 
 
@@ -35,7 +34,7 @@ def repeated(
             score=jax.tree.map(jnp.add, so_far.score, new.score),
             info=jax.tree.map(lambda a, b: jnp.where(jnp.isnan(b), a, b), so_far.info, new.info),
         )
-        return select_envs(ends, before, (state, summed)), None
+        return select_rows(ends, before, (state, summed)), None
 
     return lax.scan(again, step(start[0], keys), jnp.arange(1, count, dtype=jnp.uint32))[0]
 

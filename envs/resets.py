@@ -1,6 +1,6 @@
 """Start states that are drawn ahead of the steps that need them.
 
-Inside a batch, a reset is computed for every env, whichever has ended. Both stocks here give an env
+Inside a batch, a reset is computed for every env, whichever has ended. Both kinds here give an env
 a start that depends only on its own keys, and so not on the mesh. No start is used twice.
 """
 
@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxrl_e2e.backend.analysis import costs
-from jaxrl_e2e.core.types import Array, Tree
+from jaxrl_e2e.core.types import Array, EnvState
 from jaxrl_e2e.envs.device import DeviceEnv
 
 
@@ -24,12 +24,12 @@ class PerStep(NamedTuple):
         row: Of `starts`, for the next step.
     """
 
-    state: Tree
-    starts: Tree
+    state: EnvState
+    starts: EnvState
     row: Array
 
     @classmethod
-    def draw(cls, env: DeviceEnv, state: Tree, keys: Array) -> "PerStep":
+    def draw(cls, env: DeviceEnv, state: EnvState, keys: Array) -> "PerStep":
         return cls(state, jax.vmap(env._reset, (0, None))(keys, state), jnp.int32(0))
 
     def send(self, env: DeviceEnv, action: Array, keys: Array) -> "PerStep":
@@ -41,7 +41,7 @@ class PerStep(NamedTuple):
 class PerEpisode(NamedTuple):
     """For a costly reset: each env's next start.
 
-    The stock is drawn when a rollout's first episode ends, and again only when an env that has
+    They are drawn when a rollout's first episode ends, and again only when an env that has
     taken its start ends once more.
 
     Attributes:
@@ -51,13 +51,13 @@ class PerEpisode(NamedTuple):
         is_drawn: [envs] Whether `starts` holds the one for that key.
     """
 
-    state: Tree
-    starts: Tree
+    state: EnvState
+    starts: EnvState
     keys: Array
     is_drawn: Array
 
     @classmethod
-    def draw(cls, env: DeviceEnv, state: Tree, keys: Array) -> "PerEpisode":
+    def draw(cls, env: DeviceEnv, state: EnvState, keys: Array) -> "PerEpisode":
         first_keys = jax.vmap(jax.random.fold_in, (0, None))(keys[0], _NOT_A_SPLIT)
         return cls(state, state, first_keys, jnp.zeros(len(first_keys), bool))
 
@@ -71,7 +71,7 @@ class PerEpisode(NamedTuple):
         return PerEpisode(state, starts, next_keys, (self.is_drawn | runs_out) & ~ended)
 
 
-Stock = PerStep | PerEpisode
+WithStarts = PerStep | PerEpisode
 _NOT_A_SPLIT = 2**32 - 1  # `fold_in(key, i)` equals part i of `split(key)`, which a step may use.
 
 

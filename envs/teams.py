@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxrl_e2e.core import padding, spaces
-from jaxrl_e2e.core.types import Array, Env, TimeStep, Tree
+from jaxrl_e2e.core.types import Array, Env, EnvState, Observation, TimeStep
 from jaxrl_e2e.envs.options import EnvOptions
 from jaxrl_e2e.envs.wrappers import StandardEnv, standardize
 from jaxrl_e2e.system.errors import UsageError, refuse_unknown
@@ -28,7 +28,7 @@ def with_teams(env: Env, options: EnvOptions) -> StandardEnv:
     kinds = env.padding.kinds if env.padding else [""] * env.num_agents
     rosters = _by_pattern(names, kinds, options.teams) if options.teams else _by_kind(names, kinds)
     if len(rosters) == 1:
-        if options.team or options.frozen_teams or (options.teams and env.num_agents == 1):
+        if options.named_teams or (options.teams and env.num_agents == 1):
             raise UsageError(
                 "This env has one team, so leave out the flags for teams. Several agents can be "
                 """divided by their names, as in --teams='{"agent_0": "a", "*": "b"}'."""
@@ -39,7 +39,7 @@ def with_teams(env: Env, options: EnvOptions) -> StandardEnv:
         return whole
     if len(rosters) > MOST_TEAMS:
         raise UsageError(f"That makes {len(rosters)} teams; the limit is {MOST_TEAMS}.")
-    refuse_unknown("team", [*filter(None, [options.team]), *options.frozen_teams], rosters)
+    refuse_unknown("team", options.named_teams, rosters)
     learning = [name for name in rosters if name not in options.frozen_teams]
     if not learning:
         raise UsageError("Every team is frozen, so nothing would learn.")
@@ -48,8 +48,8 @@ def with_teams(env: Env, options: EnvOptions) -> StandardEnv:
             f"--team={options.team} is frozen. Rank by one that learns: {learning[0]}."
         )
     whole = standardize(env, dataclasses.replace(options, frame_stack=1, agent_index=False))
-    whole.teams = {
-        name: Team(_Agents(whole, env.padding, agents, names), options)
+    whole.named_teams = {
+        name: _TeamEnv(_Agents(whole, env.padding, agents, names), options)
         for name, agents in rosters.items()
     }
     whole.scored_team = options.team or learning[0]
@@ -117,7 +117,7 @@ class _Agents(Env):
             self.observation_space = self._unpadded(whole.observation_space)
             self.action_space = padded.spaces_of[self._kind].action
 
-    def _unpadded(self, observation: Tree) -> Tree:
+    def _unpadded(self, observation: Observation) -> Observation:
         own = observation[self._kind][padding.OBSERVATION]
         world = observation.get(spaces.WORLD_KEY)
         return own if world is None else spaces.with_world_state(own, world)
@@ -140,28 +140,30 @@ class _Agents(Env):
         every = jnp.zeros((envs, self.whole.num_agents, math.prod(space.shape)), dtype)
         return every.at[:, self._agents, : own.shape[2]].set(own).reshape(-1, *space.shape)
 
-    def reset(self, keys: Array) -> tuple[Tree, TimeStep]:
+    def reset(self, keys: Array) -> tuple[EnvState, TimeStep]:
         state, timestep = self.whole.reset(keys)
         return state, self.take(timestep)
 
-    def send(self, state: Tree, action: Array, keys: Array) -> Tree:
+    def send(self, state: EnvState, action: Array, keys: Array) -> EnvState:
         return self.whole.send(state, self.place(action), keys)
 
-    def recv(self, state: Tree) -> tuple[Tree, TimeStep]:
+    def recv(self, state: EnvState) -> tuple[EnvState, TimeStep]:
         state, timestep = self.whole.recv(state)
         return state, self.take(timestep)
 
 
-class Team(StandardEnv):
+class _TeamEnv(StandardEnv):
     """A team as an env, with its own stack of frames and its own numbering of agents."""
 
     inner: _Agents
 
     def __init__(self, inner: _Agents, options: EnvOptions):
-        own = {
-            name: getattr(options, name) for name in ("frame_stack", "agent_index", "mask_actions")
-        }
-        super().__init__(inner, EnvOptions(**own))
+        wrappers = EnvOptions(
+            frame_stack=options.frame_stack,
+            agent_index=options.agent_index,
+            mask_actions=options.mask_actions,
+        )
+        super().__init__(inner, wrappers)
         self.agent_names, self.is_hosted = inner.agent_names, inner.whole.is_hosted
         self.host, self.member_params = inner.whole.host, inner.whole.member_params
         self.staggers_starts = inner.whole.staggers_starts
@@ -171,6 +173,3 @@ class Team(StandardEnv):
 
     def place(self, action: Array) -> Array:
         return self.inner.place(action)
-
-    def is_halted(self, state: Tree) -> Array:
-        return self.inner.whole.is_halted(state)

@@ -13,7 +13,18 @@ from jax.typing import DTypeLike
 
 from jaxrl_e2e.agents.checks import strongly_typed
 from jaxrl_e2e.core import masks, spaces
-from jaxrl_e2e.core.types import Array, Env, PerSlot, ProgramEnv, TimeStep, Tree
+from jaxrl_e2e.core.program_env import HostedEnv, ProgramEnv
+from jaxrl_e2e.core.trees import select_rows
+from jaxrl_e2e.core.types import (
+    SOLE_TEAM,
+    Array,
+    Env,
+    EnvAction,
+    EnvState,
+    Observation,
+    PerSlot,
+    TimeStep,
+)
 from jaxrl_e2e.envs import effects, repeat, resets
 from jaxrl_e2e.envs import params as env_params
 from jaxrl_e2e.envs.device import DeviceEnv
@@ -21,7 +32,6 @@ from jaxrl_e2e.envs.options import EnvOptions
 from jaxrl_e2e.envs.suites.gymnax import GymnaxEnv
 from jaxrl_e2e.networks import frames
 from jaxrl_e2e.program import faults
-from jaxrl_e2e.program.members import select_envs
 from jaxrl_e2e.program.metrics import ACHIEVEMENT
 from jaxrl_e2e.system.errors import UsageError, refuse_unknown
 
@@ -35,10 +45,12 @@ class StandardEnv(ProgramEnv):
         frame_space: The space of one observation, before any stacking.
         given_params: Its parameters that differ from their defaults, as `--env_params` takes them.
         replaced_kwargs: The env arguments that have given way to parameters of the same names.
+        named_teams: Its teams, if it has several.
     """
 
     given_params: Mapping[str, object] = {}
     replaced_kwargs: Collection[str] = ()
+    named_teams: Mapping[str, "StandardEnv"] = {}
     _mask_index: np.ndarray | None = None
 
     def __init__(self, inner: Env, options: EnvOptions):
@@ -80,13 +92,18 @@ class StandardEnv(ProgramEnv):
         self.stack_depth = inner.stack_depth if is_as_given else 1
         if options.frame_stack > 1:
             self.stack_depth = options.frame_stack
-        if timestep.waiting is not None:  # Rows are moved, so a replay cannot share their frames.
-            self.has_waits, self.stack_depth = True, 1
+        self.frame_stack, self.has_waits = options.frame_stack, timestep.waiting is not None
+        if self.has_waits or self.has_turns:  # Then a row's stack is not made of the rows before.
+            self.stack_depth = 1
+
+    @property
+    def teams(self) -> Mapping[str, "StandardEnv"]:
+        return self.named_teams or {SOLE_TEAM: self}
 
     @property
     def scored(self) -> "StandardEnv":
-        """The scored team as an env, or without teams, the whole."""
-        return self if self.scored_team is None else cast(StandardEnv, self.teams[self.scored_team])
+        """The team whose returns are the run's, as an env."""
+        return self.teams[self.scored_team]
 
     def order_masks_for(self, space: spaces.ActionSpace) -> None:
         """From now on, give masks as a policy on this space reads them."""
@@ -106,38 +123,42 @@ class StandardEnv(ProgramEnv):
         """Refuse masks that leave some steps out. Only a new run is checked."""
 
     def reset(
-        self, keys: Array, index: Array | None = None, num_pools: int = 1, params: Tree = None
-    ) -> tuple[Tree, TimeStep]:
+        self,
+        keys: Array,
+        index: Array | None = None,
+        num_pools: int = 1,
+        params: Mapping[str, Array] | None = None,
+    ) -> tuple[EnvState, TimeStep]:
         return self._conform(*self.inner.reset(keys))
 
-    def send(self, state: Tree, action: Array, keys: Array) -> Tree:
+    def send(self, state: EnvState, action: Array, keys: Array) -> EnvState:
         return self.inner.send(state, self._for_inner(action), keys)
 
-    def _for_inner(self, action: Array) -> Tree:
+    def _for_inner(self, action: Array) -> EnvAction:
         """Only the user's own `Env` needs a nest here. A `DeviceEnv` makes its own."""
         is_split = not isinstance(self.inner, DeviceEnv) and not isinstance(
             self.inner.action_space, spaces.Composite
         )
         return spaces.as_traced_action(self.action_space, action) if is_split else action
 
-    def recv(self, state: Tree) -> tuple[Tree, TimeStep]:
+    def recv(self, state: EnvState) -> tuple[EnvState, TimeStep]:
         return self._conform(*self.inner.recv(state))
 
-    def stack_frames(self, timestep: TimeStep, previous: Tree = None) -> TimeStep:
-        if self._options.frame_stack == 1:
+    def stack_frames(self, timestep: TimeStep, previous: Observation = None) -> TimeStep:
+        if self.frame_stack == 1:
             return timestep
         stack = frames.push(self.observation_space, previous, timestep.observation, timestep.first)
         if timestep.waiting is not None and previous is not None:
-            stack = select_envs(timestep.waiting, previous, stack)
+            stack = select_rows(timestep.waiting, previous, stack)
         return timestep._replace(observation=stack)
 
-    def frames(self, states: list[Tree]) -> list[np.ndarray] | None:
+    def frames(self, states: list[EnvState]) -> list[np.ndarray] | None:
         return self.inner.frames(states)
 
     def close(self) -> None:
         self.inner.close()
 
-    def _conform(self, state: Tree, timestep: TimeStep) -> tuple[Tree, TimeStep]:
+    def _conform(self, state: EnvState, timestep: TimeStep) -> tuple[EnvState, TimeStep]:
         slots = len(jax.tree.leaves(timestep.observation)[0])
 
         def part(path: str, space: spaces.Leaf, x: Array) -> Array:
@@ -192,55 +213,57 @@ class StandardEnv(ProgramEnv):
 def _check_turns(num_agents: int, options: EnvOptions) -> None:
     if num_agents > 1:
         raise UsageError("In an env whose timesteps have a `player`, one slot plays both sides.")
-    for flag in ("action_repeat", "frame_stack"):
-        if getattr(options, flag) > 1:
-            raise UsageError(
-                f"In a game of turns one slot plays both sides, so --{flag} would mix the two "
-                "players' steps. Leave it out."
-            )
+    if options.action_repeat > 1:
+        raise UsageError(
+            "In a game of turns one slot plays both sides, so --action_repeat would make one "
+            "player's move for the other. Leave it out."
+        )
 
 
-class _StandardHostedEnv(StandardEnv):
-    """The same, and passes on what is particular to a host env."""
+class _StandardHostedEnv(StandardEnv, HostedEnv):
+    """The standard form of a host env."""
 
-    is_hosted = True
-    inner: ProgramEnv
+    inner: HostedEnv
 
-    def __init__(self, inner: ProgramEnv, options: EnvOptions):
+    def __init__(self, inner: HostedEnv, options: EnvOptions):
         super().__init__(inner, options)
         self.host, self.envs_per_simulator = inner.host, inner.envs_per_simulator
 
     def reset(
-        self, keys: Array, index: Array | None = None, num_pools: int = 1, params: Tree = None
-    ) -> tuple[Tree, TimeStep]:
+        self,
+        keys: Array,
+        index: Array | None = None,
+        num_pools: int = 1,
+        params: Mapping[str, Array] | None = None,
+    ) -> tuple[EnvState, TimeStep]:
         return self._conform(*self.inner.reset(keys, index, num_pools))
 
-    def step(self, state: Tree, action: Array, keys: Array) -> tuple[Tree, TimeStep]:
+    def step(self, state: EnvState, action: Array, keys: Array) -> tuple[EnvState, TimeStep]:
         return self._conform(*self.inner.step(state, action, keys))
 
     def step_some(
-        self, state: Tree, action: Array, keys: Array, is_active: Array
-    ) -> tuple[Tree, TimeStep]:
+        self, state: EnvState, action: Array, keys: Array, is_active: Array
+    ) -> tuple[EnvState, TimeStep]:
         return self._conform(*self.inner.step_some(state, action, keys, is_active))
 
     def exchange(
-        self, state: Tree, action: Array, keys: Array, other: Tree
-    ) -> tuple[Tree, Tree, TimeStep]:
+        self, state: EnvState, action: Array, keys: Array, other: EnvState
+    ) -> tuple[EnvState, EnvState, TimeStep]:
         sent, other, timestep = self.inner.exchange(state, action, keys, other)
         return sent, *self._conform(other, timestep)
 
-    def order_after(self, state: Tree, dependency: Array) -> Tree:
+    def order_after(self, state: EnvState, dependency: Array) -> EnvState:
         return self.inner.order_after(state, dependency)
 
-    def zero_after(self, state: Tree) -> Array:
+    def zero_after(self, state: EnvState) -> Array:
         return self.inner.zero_after(state)
 
-    def is_halted(self, state: Tree) -> Array:
+    def is_halted(self, state: EnvState) -> Array:
         return self.inner.is_halted(state)
 
 
 class _StandardDeviceEnv(StandardEnv):
-    """The same, and takes its start states from a stock while it has one."""
+    """The standard form of a `DeviceEnv`, whose start states can be drawn ahead."""
 
     inner: DeviceEnv
 
@@ -257,10 +280,14 @@ class _StandardDeviceEnv(StandardEnv):
         self.has_costly_reset = resets.is_costly(inner)
 
     def reset(
-        self, keys: Array, index: Array | None = None, num_pools: int = 1, params: Tree = None
-    ) -> tuple[Tree, TimeStep]:
+        self,
+        keys: Array,
+        index: Array | None = None,
+        num_pools: int = 1,
+        params: Mapping[str, Array] | None = None,
+    ) -> tuple[EnvState, TimeStep]:
         return self._conform(
-            *self.inner._start(keys, params or self.inner._first_params(len(keys)))
+            *self.inner._start(keys, dict(params or {}) or self.inner._first_params(len(keys)))
         )
 
     def check_given(self, kwargs: Collection[str], params: object) -> None:
@@ -270,26 +297,26 @@ class _StandardDeviceEnv(StandardEnv):
         if self.is_masked:
             effects.check_first_mask(self.inner)
 
-    def with_params(self, state: Tree, params: dict[str, Array]) -> Tree:
+    def with_params(self, state: EnvState, params: dict[str, Array]) -> EnvState:
         (inner, values), timestep = state
         return (inner, values | params), timestep
 
-    def with_stock(self, state: Tree, keys: Array) -> resets.Stock:
+    def with_starts(self, state: EnvState, keys: Array) -> resets.WithStarts:
         kind = resets.PerEpisode if self.has_costly_reset else resets.PerStep
         return kind.draw(self.inner, state, keys)
 
-    def without_stock(self, state: Tree) -> Tree:
-        return state.state if isinstance(state, resets.Stock) else state
+    def without_starts(self, state: EnvState) -> EnvState:
+        return state.state if isinstance(state, resets.WithStarts) else state
 
-    def step(self, state: Tree, action: Array, keys: Array) -> tuple[Tree, TimeStep]:
-        if not isinstance(state, resets.Stock):
+    def step(self, state: EnvState, action: Array, keys: Array) -> tuple[EnvState, TimeStep]:
+        if not isinstance(state, resets.WithStarts):
             return super().step(state, action, keys)
-        stock = state.send(self.inner, action, keys)
-        state, timestep = self.recv(stock.state)
-        return stock._replace(state=state), timestep
+        sent = state.send(self.inner, action, keys)
+        state, timestep = self.recv(sent.state)
+        return sent._replace(state=state), timestep
 
 
-def _with_given_params(env: DeviceEnv, given: Tree) -> DeviceEnv:
+def _with_given_params(env: DeviceEnv, given: object) -> DeviceEnv:
     defaults = getattr(env, "default_params", None)
     if not isinstance(defaults, Mapping) or not isinstance(given, Mapping):
         raise UsageError(
@@ -320,7 +347,7 @@ def standardize(env: Env, options: EnvOptions) -> StandardEnv:
         if options.params and not isinstance(env, GymnaxEnv):
             env = _with_given_params(env, options.params)
     env.info_keys = info_keys
-    if isinstance(env, ProgramEnv):  # Its simulators have dropped them.
+    if isinstance(env, HostedEnv):  # Its simulators have dropped them.
         return _StandardHostedEnv(env, dataclasses.replace(options, drop_obs=()))
     if is_plain:
         return _StandardDeviceEnv(cast(DeviceEnv, env), options)

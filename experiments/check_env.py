@@ -8,7 +8,6 @@ Exits with status 1 if it finds a fault that would break training.
 import contextlib
 import dataclasses
 import statistics
-from typing import cast
 
 from jaxrl_e2e.backend import devices
 from jaxrl_e2e.config.options import Options, env_options
@@ -53,14 +52,14 @@ def _check(options: Options, flags: Check) -> int:
     env = envs.make(options.env, env_options(options, given=options))
     with contextlib.closing(env):
         env.check_masks()
-        for team in env.teams or [None]:
+        for team in env.teams:
             _check_team(env, team, options, flags)
     print("The env passed.")
     return command.FINISHED
 
 
-def _check_team(whole: StandardEnv, team: str | None, options: Options, flags: Check) -> None:
-    env = cast(StandardEnv, whole.teams[team]) if team else whole
+def _check_team(whole: StandardEnv, team: str, options: Options, flags: Check) -> None:
+    env = whole.teams[team]
     rows: list[list[object]] = [
         ["Env", f"{envs.full_name(options.env)}, on the {'host' if env.is_hosted else 'device'}"],
         ["Observation", env.observation_space],

@@ -30,7 +30,7 @@ if TYPE_CHECKING:
     from jaxrl_e2e.evaluation.policy import Policy, load_policy
     from jaxrl_e2e.networks.model import Model
     from jaxrl_e2e.networks.torsos import Torso
-    from jaxrl_e2e.program.moments import Moments
+    from jaxrl_e2e.program.statistics.moments import Moments
     from jaxrl_e2e.system.errors import RunError, UsageError
 
 __version__ = "0.1.0"
@@ -95,7 +95,7 @@ _MODULES = {
     "evaluation.policy": ["Policy", "load_policy"],
     "networks.model": ["Model"],
     "networks.torsos": ["Torso"],
-    "program.moments": ["Moments"],
+    "program.statistics.moments": ["Moments"],
     "core.schedules": ["linear"],
     "core.settings": ["setting"],
     "core.spaces": ["Box", "Discrete"],

@@ -40,9 +40,9 @@ def test_two_updates_match_the_cpus(agent):
         config = config_of(TINY | RAW | CASES[agent] | dict(platform=device.platform))
         program, host = build.program(config, [device]), config.env.host
         state = program.init(config.member_settings)
-        before = jax.tree.map(np.array, state.members.learner.params)
+        before = jax.tree.map(np.array, state.learners[""].params)
         state = host.run_checked(program.run_chunk, state, Chunk.of(0, 2, config.timeline))
-        after = jax.device_get(state.members.learner.params)
+        after = jax.device_get(state.learners[""].params)
         config.env.close()
         return ravel_pytree(jax.tree.map(np.subtract, after, before))[0]
 

@@ -159,8 +159,13 @@ class Compiled:
         assert not host.fault, host.fault
         return self
 
+    @property
+    def team(self):
+        """The state of the scored team."""
+        return self.state.teams[self.config.env.scored_team]
+
     def weights(self, member=0):
-        params = jax.device_get(self.state.members.learner.params)
+        params = jax.device_get([x.params for x in self.state.learners.values()])
         return np.asarray(ravel_pytree(jax.tree.map(lambda x: x[member], params))[0])
 
     def metrics(self, member=0):
@@ -173,7 +178,7 @@ class Compiled:
 
     def rollouts(self, count, member=0):
         """At lag 1, each rollout waits in the state."""
-        each = [jax.tree.map(np.array, self.advance(1).state.pending) for _ in range(count)]
+        each = [jax.tree.map(np.array, self.advance(1).team.pending) for _ in range(count)]
         return jax.tree.map(lambda *parts: np.concatenate([x[member] for x in parts]), *each)
 
     def __enter__(self):

@@ -1,4 +1,6 @@
 import ast
+import collections
+import graphlib
 import re
 import runpy
 import subprocess
@@ -30,6 +32,30 @@ def test_a_layer_imports_only_those_before_it(layer):
         for alias in node.names
     }
     assert imported <= set(LAYERS[: LAYERS.index(layer) + 1])
+
+
+def source_modules():
+    """Each module's name and file."""
+    folders = [(PACKAGE / layer).resolve() for layer in LAYERS]
+    return {
+        ".".join(["jaxrl_e2e", *path.relative_to(folder.parent).with_suffix("").parts]): path
+        for folder in folders
+        for path in folder.rglob("*.py")
+    }
+
+
+def test_no_modules_import_each_other():
+    modules, imports = source_modules(), {}
+    for name, path in modules.items():
+        nodes = [x for x in ast.walk(ast.parse(path.read_bytes())) if isinstance(x, ast.ImportFrom)]
+        names = [f"{node.module}.{alias.name}" for node in nodes for alias in node.names]
+        imports[name] = {*names, *(node.module for node in nodes)} & modules.keys()
+    assert len(list(graphlib.TopologicalSorter(imports).static_order())) == len(modules)
+
+
+def test_no_folder_has_over_sixteen_modules():
+    counts = collections.Counter(path.parent for path in source_modules().values())
+    assert {folder: count for folder, count in counts.items() if count > 16} == {}
 
 
 def test_importing_starts_no_backend_defines_no_flag_and_spares_workers_jax():

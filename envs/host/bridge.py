@@ -2,7 +2,8 @@
 
 import functools
 import math
-from typing import NamedTuple
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -12,7 +13,8 @@ from jax import lax
 from jaxrl_e2e import backend
 from jaxrl_e2e.backend.cpu import LARGEST_CALLBACK_ARGUMENT
 from jaxrl_e2e.backend.tuning import HostFunction
-from jaxrl_e2e.core.types import Array, ProgramEnv, TimeStep, Tree
+from jaxrl_e2e.core.program_env import HostedEnv
+from jaxrl_e2e.core.types import Array, TimeStep
 from jaxrl_e2e.envs.host.buffers import Buffers, Column, Layout
 from jaxrl_e2e.envs.host.handle import DEPENDENCY_BIT, OpenPool, SimulatorHost
 from jaxrl_e2e.envs.options import EnvOptions
@@ -29,10 +31,10 @@ class HostState(NamedTuple):
 
     pool: Array
     halted: Array
-    frames: Tree = None
+    frames: Array | None = None
 
 
-class HostBridge(ProgramEnv):
+class HostBridge(HostedEnv):
     """An env whose simulators are in one pool for each device and group.
 
     Args:
@@ -41,7 +43,6 @@ class HostBridge(ProgramEnv):
         options: The workers, the timeout and the platform.
     """
 
-    is_hosted = True
     host: SimulatorHost
 
     def __init__(self, layout: Layout, open_pool: OpenPool, options: EnvOptions):
@@ -53,7 +54,11 @@ class HostBridge(ProgramEnv):
         self._layout, self._tuning = layout, backend.tuning_for(options.platform)
 
     def reset(
-        self, keys: Array, index: Array | None = None, num_pools: int = 1, params: Tree = None
+        self,
+        keys: Array,
+        index: Array | None = None,
+        num_pools: int = 1,
+        params: Mapping[str, Array] | None = None,
     ) -> tuple[HostState, TimeStep]:
         index = (jnp.arange(len(keys)) if index is None else index).astype(jnp.int32)
         seeds = jax.vmap(lambda key: jax.random.bits(key, dtype=jnp.uint32))(keys) >> 1
@@ -95,7 +100,7 @@ class HostBridge(ProgramEnv):
     def is_halted(self, state: HostState) -> Array:
         return state.halted.any()
 
-    def frames(self, states: list[Tree]) -> list[np.ndarray] | None:
+    def frames(self, states: list[HostState]) -> list[np.ndarray] | None:
         recorded = self.host.recorded
         return recorded if recorded and np.ndim(recorded[0]) == 3 else None
 
@@ -132,7 +137,7 @@ class HostBridge(ProgramEnv):
             waiting=scalars[:, -1] > 0 if self._layout.has_waits else None,
         )
 
-    def _call(self, function: HostFunction, examples: list[Tree], *arguments: Array) -> list[Array]:
+    def _call(self, function: HostFunction, examples: list[Any], *arguments: Array) -> list[Array]:
         """Run `function` on the host. Its results are vectors: on TPU all must have one rank."""
         shapes = [jax.ShapeDtypeStruct((x.size,), x.dtype) for x in examples]
         return self._tuning.call_host(function, shapes, *arguments)

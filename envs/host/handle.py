@@ -15,7 +15,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from jaxrl_e2e.core import spaces
-from jaxrl_e2e.core.types import Host
+from jaxrl_e2e.core.program_env import Host
 from jaxrl_e2e.envs.host.buffers import Buffers, Column, Layout, Pool
 from jaxrl_e2e.system import redaction, signals
 from jaxrl_e2e.system.errors import RunError, Stopped, UsageError

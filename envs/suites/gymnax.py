@@ -15,11 +15,11 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxrl_e2e.core import masks, spaces
+from jaxrl_e2e.core.trees import select
 from jaxrl_e2e.core.types import Array, TimeStep
 from jaxrl_e2e.envs import params as env_params
 from jaxrl_e2e.envs.device import DeviceEnv, State
 from jaxrl_e2e.envs.options import EnvOptions
-from jaxrl_e2e.program.members import select
 from jaxrl_e2e.system import fingerprints, usercode
 from jaxrl_e2e.system.errors import UsageError, refuse_unknown
 

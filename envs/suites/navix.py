@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxrl_e2e.core import spaces
-from jaxrl_e2e.core.types import Array, TimeStep, Tree
+from jaxrl_e2e.core.types import Array, EnvState, TimeStep
 from jaxrl_e2e.envs.device import DeviceEnv
 from jaxrl_e2e.envs.options import EnvOptions
 from jaxrl_e2e.system.errors import require, unknown
@@ -44,21 +44,21 @@ class NavixEnv(DeviceEnv):
         if has_codes:
             self.observation_space = spaces.Discrete(np.full(example.shape, _SYMBOLS), start=-1)
 
-    def reset_one(self, key: Array) -> tuple[Tree, TimeStep]:
+    def reset_one(self, key: Array) -> tuple[EnvState, TimeStep]:
         state = self.env.reset(jax.random.key_data(key))
         return state, TimeStep(self._observation(state))
 
-    def step_one(self, state: Tree, action: Array, key: Array) -> tuple[Tree, TimeStep]:
+    def step_one(self, state: EnvState, action: Array, key: Array) -> tuple[EnvState, TimeStep]:
         state = self.env._step(state, action)  # `step` would also compute a reset every time.
         terminated, truncated = state.step_type == _TERMINATION, state.step_type == _TRUNCATION
         return state, TimeStep(
             self._observation(state), state.reward, terminated, truncated, info=state.info
         )
 
-    def _observation(self, state: Tree) -> Array:
+    def _observation(self, state: EnvState) -> Array:
         """KeyCorridor's locked door is -2, which Navix stores in a byte without a sign."""
         has_codes = isinstance(self.observation_space, spaces.Discrete)
         return state.observation.astype(jnp.int8) if has_codes else state.observation
 
-    def render_one(self, state: Tree) -> Array:
+    def render_one(self, state: EnvState) -> Array:
         return jax.jit(require("navix", "suites").observations.rgb)(state.state)

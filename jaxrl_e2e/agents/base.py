@@ -9,27 +9,25 @@ from typing import Any, ClassVar, Self
 import flax.linen as nn
 import jax.numpy as jnp
 
-from jaxrl_e2e.agents import minibatches, optimizers
+from jaxrl_e2e.agents.parts import minibatches, optimizers
 from jaxrl_e2e.core import settings, spaces
 from jaxrl_e2e.core.settings import setting
-from jaxrl_e2e.core.trees import (
-    AgentState,
-    Memory,
-    Noise,
-    Params,
-    Record,
-    ReplayBuffer,
-    Samples,
-    Target,
-)
 from jaxrl_e2e.core.types import (
+    AgentState,
     Array,
     Clock,
     Env,
     Inputs,
+    Memory,
     Minibatches,
+    Noise,
+    Params,
     Prediction,
+    Record,
+    ReplayBuffer,
+    Samples,
     Shard,
+    Target,
     Trajectory,
 )
 from jaxrl_e2e.networks import memory, selection, torsos
@@ -190,7 +188,7 @@ class Agent:
         if env.has_turns and not self.takes_turns:
             raise UsageError(
                 f"{type(self).__name__}'s targets do not change their sign when the move passes to "
-                "the opponent, so it cannot learn a game of turns. Use --agent=ppo, impala or pqn."
+                "the opponent, so it cannot learn a game of turns. Use a built-in agent."
             )
         length = self.rollout_length or (self.batch_size or 128 * self.num_envs) // self.num_envs
         if self.batch_size not in (None, length * self.num_envs):

@@ -9,8 +9,7 @@ import jax.numpy as jnp
 from jaxrl_e2e.agents.base import Agent
 from jaxrl_e2e.core import schedules, settings, spaces
 from jaxrl_e2e.core.settings import setting
-from jaxrl_e2e.core.trees import Memory, Noise, Params
-from jaxrl_e2e.core.types import Array, Clock, Env, Inputs
+from jaxrl_e2e.core.types import Array, Clock, Env, Inputs, Memory, Noise, Params
 from jaxrl_e2e.networks.heads import DiscreteHead, Head
 from jaxrl_e2e.networks.model import Model
 from jaxrl_e2e.system.errors import UsageError

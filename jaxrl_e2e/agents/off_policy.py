@@ -7,8 +7,8 @@ from typing import Any, ClassVar, NamedTuple, Self, TypeAlias
 import jax.numpy as jnp
 
 from jaxrl_e2e import backend
-from jaxrl_e2e.agents import minibatches
 from jaxrl_e2e.agents.base import Agent, Diagnostics
+from jaxrl_e2e.agents.parts import minibatches
 from jaxrl_e2e.agents.parts.replay import Replay, Ring
 from jaxrl_e2e.core import spaces
 from jaxrl_e2e.core.settings import setting

@@ -7,12 +7,11 @@ from typing import ClassVar, Self
 import jax.numpy as jnp
 
 from jaxrl_e2e import backend
-from jaxrl_e2e.agents import minibatches
 from jaxrl_e2e.agents.base import Agent
+from jaxrl_e2e.agents.parts import minibatches
 from jaxrl_e2e.core import spaces
 from jaxrl_e2e.core.settings import setting
-from jaxrl_e2e.core.trees import Samples
-from jaxrl_e2e.core.types import Array, Env, Minibatches, Shard, Trajectory
+from jaxrl_e2e.core.types import Array, Env, Minibatches, Samples, Shard, Trajectory
 from jaxrl_e2e.system.errors import UsageError
 
 
@@ -25,6 +24,7 @@ class OnPolicyAgent(Agent):
 
     has_memory: ClassVar[bool] = False  # Set by `resolve`.
     takes_turns = True
+    lambda_setting: ClassVar[str] = "gae_lambda"  # The field that has the lambda of its returns.
 
     num_epochs: int = setting(4, "Passes over each rollout.", low=1, high=10_000, group="Update")
     num_minibatches: int | None = setting(
@@ -45,11 +45,6 @@ class OnPolicyAgent(Agent):
         agent = agent.replace(has_memory=model.memory_width > 0)
         if env.has_turns or (env.has_hidden_information and env.num_agents == 1):
             agent._check_turns(env)
-        if agent.has_memory and getattr(env, "has_waits", False):
-            raise UsageError(
-                "This env's agents decide at different steps, which a memory cannot follow. Use "
-                "--frame_stack in place of --memory."
-            )
         assert agent.batch_size is not None
         samples, size = agent.batch_size * env.num_agents, self.minibatch_size
         most = self.num_envs * env.num_agents if agent.needs_sequences else samples
@@ -77,12 +72,7 @@ class OnPolicyAgent(Agent):
         )
 
     def _check_turns(self, env: Env) -> None:
-        if self.has_memory:
-            raise UsageError(
-                "In a game of turns one slot plays both sides, so a memory would pass what one "
-                "player has seen to the other. Leave out --memory."
-            )
-        name = "q_lambda" if hasattr(self, "q_lambda") else "gae_lambda"
+        name = self.lambda_setting
         sees_both = self.has_critic and self.critic_obs
         if env.has_hidden_information and not sees_both and getattr(self, name, 1) != 1:
             raise UsageError(

@@ -8,8 +8,7 @@ import jax.numpy as jnp
 from jaxrl_e2e import backend
 from jaxrl_e2e.agents.on_policy import OnPolicyAgent
 from jaxrl_e2e.core.settings import setting
-from jaxrl_e2e.core.trees import Memory, Noise, Params, Record
-from jaxrl_e2e.core.types import Array, Env, Inputs, Trajectory
+from jaxrl_e2e.core.types import Array, Env, Inputs, Memory, Noise, Params, Record, Trajectory
 from jaxrl_e2e.networks.actor_critic import ActorCritic
 from jaxrl_e2e.networks.heads import Head
 from jaxrl_e2e.networks.model import Model

@@ -9,8 +9,7 @@ from jaxrl_e2e.agents.base import Diagnostics
 from jaxrl_e2e.agents.parts import returns
 from jaxrl_e2e.agents.policy_gradient import PolicyGradient
 from jaxrl_e2e.core.settings import setting
-from jaxrl_e2e.core.trees import Params
-from jaxrl_e2e.core.types import Array, Env, Inputs, Minibatches, Shard, Trajectory
+from jaxrl_e2e.core.types import Array, Env, Inputs, Minibatches, Params, Shard, Trajectory
 from jaxrl_e2e.networks.model import Model
 from jaxrl_e2e.system.errors import UsageError
 

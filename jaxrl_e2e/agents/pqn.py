@@ -12,8 +12,7 @@ from jaxrl_e2e.agents.epsilon_greedy import EpsilonGreedy
 from jaxrl_e2e.agents.on_policy import OnPolicyAgent
 from jaxrl_e2e.agents.parts import returns
 from jaxrl_e2e.core.settings import setting
-from jaxrl_e2e.core.trees import Params
-from jaxrl_e2e.core.types import Array, Inputs, Minibatches, Prediction, Shard, Trajectory
+from jaxrl_e2e.core.types import Array, Inputs, Minibatches, Params, Prediction, Shard, Trajectory
 from jaxrl_e2e.networks.heads import DiscreteHead, Head, linear
 from jaxrl_e2e.networks.model import Model
 from jaxrl_e2e.networks.torsos import Architecture, Torso
@@ -54,6 +53,7 @@ class PQN(EpsilonGreedy, OnPolicyAgent):
     """
 
     name = "pqn"
+    lambda_setting = "q_lambda"
 
     layer_norm: bool = True
     activation: str | None = "relu"

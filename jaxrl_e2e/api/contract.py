@@ -24,12 +24,12 @@ from jaxrl_e2e.core import settings
 from jaxrl_e2e.core.schedules import Timeline
 from jaxrl_e2e.core.settings import Values
 from jaxrl_e2e.core.spaces import Box, Discrete
-from jaxrl_e2e.core.types import Array, TimeStep, Tree
+from jaxrl_e2e.core.trees import index_tree
+from jaxrl_e2e.core.types import Array, TimeStep
 from jaxrl_e2e.envs.device import DeviceEnv
 from jaxrl_e2e.evaluation.policy import Policy
 from jaxrl_e2e.evaluation.transitions import Rollout
-from jaxrl_e2e.program.members import index_tree
-from jaxrl_e2e.program.state import CAUSES, Member
+from jaxrl_e2e.program.state import CAUSES, State
 from jaxrl_e2e.program.update import Update
 from jaxrl_e2e.system.errors import UsageError
 from jaxrl_e2e.training import build
@@ -61,11 +61,11 @@ class Probe(DeviceEnv):
         is_discrete = isinstance(self.action_space, Discrete)
         return TimeStep(x, action_mask=x > x.min() if is_discrete else None)
 
-    def reset_one(self, key: Array) -> tuple[Tree, TimeStep]:
+    def reset_one(self, key: Array) -> tuple[Array, TimeStep]:
         x = jax.random.normal(key, (3,), jnp.float32)
         return x, self._show(x)
 
-    def step_one(self, x: Array, action: Array, key: Array) -> tuple[Tree, TimeStep]:
+    def step_one(self, x: Array, action: Array, key: Array) -> tuple[Array, TimeStep]:
         if isinstance(self.action_space, Discrete):
             reward = jnp.where(x[action] > x.min(), x[action], jnp.nan)
         else:
@@ -123,36 +123,35 @@ def check_agent(agent: object, env: object = None, **flags: object) -> list[str]
 
 
 def _config(flags: Values) -> Config:
-    config = resolve.resolve(resolve.read(requests.of(**flags)))
-    if config.env.teams:
-        raise UsageError("check_agent needs an env with one team. Each team runs the same code.")
-    return config
+    return resolve.resolve(resolve.read(requests.of(**flags)))
 
 
-def _updates(config: Config, update: Update) -> tuple[np.ndarray, Member]:
-    """How the first member's weights move, and that member. A vmap stands in for the devices."""
+def _updates(config: Config, update: Update) -> tuple[np.ndarray, int]:
+    """How the first member's weights move, and its `cause`. A vmap stands in for the devices."""
 
     timeline = Timeline(2 * _UPDATES, 2 * _UPDATES).as_arrays()
 
-    def run(_: Array) -> tuple[Member, Member]:
-        def step(number: Array, state: Tree) -> Tree:
+    def run(_: Array) -> tuple[State, State]:
+        def step(number: Array, state: State) -> State:
             return update(state, update.clock(jnp.int32(number), timeline))
 
         first = update.init(jax.tree.map(jnp.asarray, config.member_settings), jnp.int32(0))
-        return first.members, jax.lax.fori_loop(0, _UPDATES, step, first).members
+        return first, jax.lax.fori_loop(0, _UPDATES, step, first)
 
     mapped = jax.jit(with_cpu_rewrites(jax.vmap(run, axis_name="data")))
     pair = index_tree(mapped(jnp.arange(update.axes.data)), (0, 0))
-    before, after = (np.asarray(ravel_pytree(x.learner.params)[0]) for x in pair)
-    return after - before, pair[1]
+    before, after = (
+        np.asarray(ravel_pytree([x.params for x in state.learners.values()])[0]) for state in pair
+    )
+    return after - before, int(pair[1].members.cause)
 
 
 def _in_program(flags: Values) -> Iterator[str]:
     config, platform = _config(flags), jax.default_backend()
     whole = build.update(config, platform)
     whole = dataclasses.replace(whole, perf=whole.perf._replace(slice_samples=2**30))
-    moved, member = _updates(config, whole)
-    _check_learns(moved, member, "")
+    moved, cause = _updates(config, whole)
+    _check_learns(moved, cause, "")
     yield "its weights move, and it takes only legal actions"
 
     pair = _config(flags | {"num_seeds": 2})
@@ -168,14 +167,14 @@ def _in_program(flags: Values) -> Iterator[str]:
         yield f"it learns the same with several {name}"
 
 
-def _check_learns(moved: np.ndarray, member: Member, when: str) -> None:
-    if CAUSES[member.cause] == "reward":
+def _check_learns(moved: np.ndarray, cause: int, when: str) -> None:
+    if CAUSES[cause] == "reward":
         raise UsageError(
             f"{when}It took an illegal action. Apply inputs.action_mask, as head.logits does."
         )
-    if member.cause:
+    if cause:
         raise UsageError(
-            f"{when}Its {CAUSES[member.cause]} was not finite. Mind that rows which are not valid "
+            f"{when}Its {CAUSES[cause]} was not finite. Mind that rows which are not valid "
             "must give finite numbers too, and that the first rollout at lag 1 has no others."
         )
     if not moved.any():
@@ -199,13 +198,17 @@ def _in_runs(flags: Values) -> Iterator[str]:
             raise UsageError("A resumed run differs. Keep all that changes in the agent's state.")
         yield "it resumes exactly"
 
-        stored = whole.policy()
-        real = whole.policy(agent=flags["agent"], network=config.agent.network)
+        stored = whole.policy(team=config.flags["team"])
+        real = whole.policy(
+            team=config.flags["team"], agent=flags["agent"], network=config.agent.network
+        )
         loaded, steps = (
             playing.rollout(x, steps=16, env_kwargs=flags.get("env_kwargs")) for x in (stored, real)
         )
         _check_greedy(real, steps)
-        if not np.allclose(loaded.action, steps.action, atol=1e-4):
+        if not np.allclose(
+            ravel_pytree(loaded.action)[0], ravel_pytree(steps.action)[0], atol=1e-4
+        ):
             raise UsageError("Its loaded policy differs. `act` may read only fields and the model.")
         yield "its policy loads without its code"
         if importlib.util.find_spec("onnx") and importlib.util.find_spec("onnxruntime"):

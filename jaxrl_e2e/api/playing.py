@@ -73,7 +73,8 @@ def rollout(
     """Consecutive steps of a policy in one env, across its episodes.
 
     Args:
-        policy: From `Run.policy`, `load_policy` or `Program.policy`.
+        policy: From `Run.policy`, `load_policy` or `Program.policy`. If it is one team's, the
+            arrays are that team's, and the others play with the same member's policies.
         env: In any form that `train` takes. Default: the one that it was trained on.
         steps: How many env steps to record, before any action repeat. Resets do not count.
         greedy: Whether to take the likeliest action in place of a sample.
@@ -85,8 +86,6 @@ def rollout(
     """
     if not isinstance(policy, Policy):
         raise UsageError("rl.rollout takes a policy, such as run.policy().")
-    if policy._run.team:
-        raise UsageError("rl.rollout needs one policy for all agents. For teams, use rl.evaluate.")
     refuse_unknown("argument", flags, evaluating.TRAINING_FLAGS)
     steps = Setting("steps", int, False, None, low=1, high=_MOST_STEPS).read(steps)
     options = settings.make(Options, {"env_workers": 0, **flags, "env": env})

@@ -1,6 +1,7 @@
 """Training as pure functions."""
 
 from collections.abc import Callable
+from typing import Any, TypeAlias, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -12,7 +13,7 @@ from jaxrl_e2e.backend.rewrites import with_cpu_rewrites
 from jaxrl_e2e.config import resolve
 from jaxrl_e2e.config.options import OPERATIONAL
 from jaxrl_e2e.config.stored import StoredRun
-from jaxrl_e2e.core.types import Array, Tree
+from jaxrl_e2e.core.types import Array
 from jaxrl_e2e.evaluation import trained
 from jaxrl_e2e.evaluation.policy import Policy
 from jaxrl_e2e.program.faults import FAULTS
@@ -20,6 +21,8 @@ from jaxrl_e2e.storage.array_names import storable
 from jaxrl_e2e.system.errors import UsageError
 from jaxrl_e2e.training import build, init_from, weight_sources
 
+_Result = TypeVar("_Result")
+ProgramState: TypeAlias = Any  # The updates done, and a `State`. Its layout is not public.
 _NOT_FOR_PROGRAM = {*OPERATIONAL, "seed"} - {
     "env_workers",
     "env_timeout",
@@ -58,7 +61,7 @@ class Program:
         self._jitted_init = jax.jit(with_cpu_rewrites(self._init))
         self._jitted_update = jax.jit(with_cpu_rewrites(self._step))
 
-    def init(self, seed: int | Array = 0) -> Tree:
+    def init(self, seed: int | Array = 0) -> ProgramState:
         """The state before any training. Pass it to `update` or `policy`; its layout may change.
 
         Args:
@@ -70,7 +73,7 @@ class Program:
             )
         return self._call(self._jitted_init, jnp.int32(seed))
 
-    def update(self, state: Tree) -> tuple[Tree, dict[str, Array]]:
+    def update(self, state: ProgramState) -> tuple[ProgramState, dict[str, Array]]:
         """One rollout and its learning.
 
         Args:
@@ -83,7 +86,7 @@ class Program:
         """
         return self._call(self._jitted_update, state)
 
-    def policy(self, state: Tree, member: int = 0, team: str | None = None) -> Policy:
+    def policy(self, state: ProgramState, member: int = 0, team: str | None = None) -> Policy:
         """The policy in a state.
 
         Args:
@@ -91,17 +94,15 @@ class Program:
             member: Which of the seeds and sweeps that the program was given.
             team: Which team, if there are several.
         """
-        done, members = state[0], state[1].members
+        (done, state), members = state, state[1].members
         if isinstance(done, jax.core.Tracer):
             raise UsageError("Call program.policy outside jit. Inside, use policy.apply.")
         if jnp.ndim(done):
             raise UsageError(
                 "This state has a batch axis. Take one with jax.tree.map(lambda x: x[0], state)."
             )
-        config, acting = self._config, members.for_acting()
-        arrays = jax.device_get(
-            storable(acting.learner, "learner") | storable(acting.hyper, "hyper")
-        )
+        config, arrays = self._config, jax.device_get(storable(state.lineup))
+        del arrays["seed"]
         arrays["diverged"] = np.asarray(members.cause) > 0
         arrays["step"] = np.full(config.num_members, int(done) * config.batch_size)
         env = None if isinstance(config.options.env, str) else config.options.env
@@ -114,7 +115,7 @@ class Program:
         """End a host env's simulators."""
         self._config.env.close()
 
-    def _call(self, function: Callable[[Tree], Tree], argument: Tree) -> Tree:
+    def _call(self, function: Callable[[Any], _Result], argument: object) -> _Result:
         """Outside the user's own `jit`, a host env in this process runs on this thread."""
         host = self._config.env.host
         is_traced = any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(argument))
@@ -124,15 +125,14 @@ class Program:
             else host.run_checked(function, argument)
         )
 
-    def _init(self, seed: Array) -> Tree:
+    def _init(self, seed: Array) -> ProgramState:
         members, done = jax.tree.map(jnp.asarray, self._config.member_settings), jnp.int32(0)
         state = self._update.init(members._replace(seed=members.seed + seed), done)
         if not self._start:
             return done, state
-        started = init_from.start_from(self._update, state.members, self._start)
-        return done, state._replace(members=started)
+        return done, state.with_learners(init_from.start_from(self._update, state, self._start))
 
-    def _step(self, pair: Tree) -> tuple[Tree, dict[str, Array]]:
+    def _step(self, pair: ProgramState) -> tuple[ProgramState, dict[str, Array]]:
         (done, state), update, config = pair, self._update, self._config
         state = update(state.clear_sums(), update.clock(done, config.timeline.as_arrays()))
         table = jnp.moveaxis(state.members.sums.high, 0, 2)  # [metrics, 2, members]

@@ -6,7 +6,7 @@ import importlib.metadata
 import itertools
 import math
 from collections.abc import Mapping, Sequence
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 
@@ -24,7 +24,7 @@ from jaxrl_e2e.envs.registry import SUITES
 from jaxrl_e2e.envs.wrappers import StandardEnv
 from jaxrl_e2e.networks import selection
 from jaxrl_e2e.program.initial import MemberSettings
-from jaxrl_e2e.system.errors import UsageError
+from jaxrl_e2e.system.errors import UsageError, refuse_unknown
 
 _PACKAGES = ("jax", "jaxlib", "flax", "optax", "distrax", "gymnax", "orbax-checkpoint", "numpy")
 
@@ -67,25 +67,46 @@ class Config:
     inherited: Json = dataclasses.field(default_factory=dict)
     extension: schedules.Timeline | None = None
 
-    def for_team(self, name: str | None) -> "Config":
-        """The run as if that team were its whole env. None is the run itself.
+    def for_team(self, name: str) -> "Config":
+        """The run as if that team were its whole env.
 
-        All teams have the scored team's settings. Only a minibatch grows with a team's size.
+        All teams have the scored team's settings, but for those in `--team_settings`. Only a
+        minibatch grows with a team's size.
         """
-        if name is None:
-            return self
-        env, agent = cast(StandardEnv, self.env.teams[name]), self.agent
-        if name != self.env.scored_team:
-            agent = (
-                agent.replace(minibatch_size=None) if isinstance(agent, OnPolicyAgent) else agent
-            )
-            try:
+        env, agent = self.env.teams[name], self.agent
+        try:
+            floats = self.own_floats(name)
+            if name != self.env.scored_team:
+                if isinstance(agent, OnPolicyAgent):
+                    agent = agent.replace(minibatch_size=None)
                 agent = agent.resolve(env)
                 if "critic_obs" not in agent.given and not self.stored:
                     _check_privileged(agent, env)
-            except UsageError as error:
-                raise UsageError(f"For the team {name}: {error}") from error
-        return dataclasses.replace(self, env=env, agent=agent, flags=self.flags | {"team": name})
+            if floats:
+                agent.with_floats(floats).resolve(env)
+        except UsageError as error:
+            raise UsageError(f"For the team {name}: {error}") from error
+        flags = self.flags | floats | {"team": name or None}
+        return dataclasses.replace(self, env=env, agent=agent, flags=flags)
+
+    def own_floats(self, team: str) -> dict[str, float]:
+        """A team's entry in `--team_settings`, checked."""
+        given, common = (self.options.team_settings or {}).get(team, {}), hyper_of(self.agent)
+        if not isinstance(given, dict):
+            raise UsageError("""--team_settings takes a dict for each, as {"gamma": 0.9}.""")
+        described = settings.describe(type(self.agent))
+        refuse_unknown("setting", given, described)
+        for name, x in given.items():
+            if name not in common:
+                fix = "Give it for all teams too." if described[name].sweepable else ""
+                raise UsageError(
+                    f"Teams can differ only in the float settings that the run has, and --{name} "
+                    f"is not one. {fix}".rstrip()
+                )
+            if isinstance(x, bool) or not isinstance(x, int | float):
+                raise UsageError(f"--team_settings takes one number for {name}, not {x!r:.40}.")
+            described[name].read(x)
+        return {name: float(x) for name, x in given.items()}
 
     @property
     def rates_by_matches(self) -> bool:
@@ -173,7 +194,7 @@ class Config:
             metadata["extended_timeline"] = self.extension._asdict()
         if env.member_params:
             metadata["swept_params"] = list(env.member_params)
-        if env.teams:
+        if env.named_teams:
             metadata["team_spaces"] = {name: self._spaces_of(x) for name, x in env.teams.items()}
         if self.evolution:
             metadata |= {"command": self.command, "evolution": self.evolution}

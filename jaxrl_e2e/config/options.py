@@ -63,6 +63,9 @@ class Options(Invocation):
     team: str | None = _what(
         None, "The team by whose return members are ranked. Default: the first that learns."
     )
+    team_settings: Json | None = _what(
+        None, """Float settings that differ by team, as {"prey": {"learning_rate": 0.001}}."""
+    )
     frozen_teams: Json | None = _what(
         None,
         """Teams that keep another run's weights, as {"prey": "DIR"}, DIR@MEMBER or FILE.npz.""",
@@ -162,6 +165,11 @@ def env_options(options: Options, given: Options | None = None) -> EnvOptions:
         teams=options.teams or {},
         team=options.team,
         frozen_teams=tuple(options.frozen_teams or ()),
+        named_teams=(
+            *filter(None, [options.team]),
+            *(options.frozen_teams or ()),
+            *(options.team_settings or ()),
+        ),
         workers=resources.usable_cores() if options.env_workers is None else options.env_workers,
         are_workers_given=options.env_workers is not None,
         python=options.env_python or None,

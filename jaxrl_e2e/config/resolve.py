@@ -237,7 +237,7 @@ def _build(
             f"--critic_obs must include {WORLD_KEY}."
         )
     log_every = options.log_every or -(-options.total_steps // (20 if env.has_turns else 100))
-    options = dataclasses.replace(options, log_every=log_every, team=env.scored_team)
+    options = dataclasses.replace(options, log_every=log_every, team=env.scored_team or None)
     if env.has_turns and "eval_episodes" not in values:
         options = dataclasses.replace(options, eval_episodes=16 if env.is_hosted else 512)
 

@@ -11,10 +11,10 @@ from jaxrl_e2e.config.options import PER_INVOCATION, Options
 from jaxrl_e2e.config.sources import SourceFiles
 from jaxrl_e2e.core import settings, spaces
 from jaxrl_e2e.core.settings import Json
+from jaxrl_e2e.core.types import SOLE_TEAM
 from jaxrl_e2e.system.errors import UsageError, refuse_unknown
 
 FORMAT = 1  # Of the run directory.
-SOLE_TEAM = ""  # The name of the team of a run with one policy.
 # The keys of config.json that are fields of `StoredRun` as they stand, and all that are not flags.
 _FACTS = {"base_agent", "own_network", "stores_policy", "versions", "hardware", "swept_params"}
 _FACTS |= {"sources", "source_files", "earlier_sources", "evolution", "descent"}

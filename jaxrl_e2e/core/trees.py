@@ -1,18 +1,53 @@
-"""The kinds of pytree that agents, networks and policies pass around.
+"""Reshaping and choosing within pytrees whose arrays share their leading axes."""
 
-Where the env or the user's agent decides a tree's structure, its alias only names it.
-"""
+from typing import Any, TypeVar
 
-from typing import Any, TypeAlias
+import jax
+import jax.numpy as jnp
 
-Params: TypeAlias = dict[str, Any]  # A network's weights, by the name of their top-level group.
-Observation: TypeAlias = Any  # An array, or dicts and tuples of them, as the space has it.
-EnvAction: TypeAlias = Any  # An action as the env takes it: an array, or a dict or tuple of them.
-ActionMask: TypeAlias = Any  # Booleans for all choices, or a dict or tuple of those for each.
-Memory: TypeAlias = Any  # What a recurrent network carries from step to step, or None.
-Noise: TypeAlias = Any  # The random numbers from `Agent.noise`.
-Record: TypeAlias = Any  # What `Agent.act` keeps of a step, for `prepare`.
-Samples: TypeAlias = Any  # An agent's named tuple of arrays [T, N, ...], with a field `valid`.
-AgentState: TypeAlias = Any  # From `Agent.init_state`. It changes once per rollout.
-Target: TypeAlias = Any  # From `Agent.init_target`. It changes with each gradient step.
-ReplayBuffer: TypeAlias = Any  # From `Agent.init_replay`: arrays [rows, N, ...], or None.
+_Tree = TypeVar("_Tree")
+
+
+def count_of(tree: object) -> int:
+    """The length of the leading axis."""
+    return len(jax.tree.leaves(tree)[0])
+
+
+def index_tree(tree: _Tree, index: Any) -> _Tree:
+    """Index every array."""
+    return jax.tree.map(lambda x: x[index], tree)
+
+
+def flatten(tree: _Tree) -> _Tree:
+    """From [M, n, ...] to [M * n, ...], the one flat batch that envs see."""
+    return jax.tree.map(lambda x: x.reshape(x.shape[0] * x.shape[1], *x.shape[2:]), tree)
+
+
+def unflatten(tree: _Tree, count: int) -> _Tree:
+    """From [count * n, ...] to [count, n, ...]."""
+    return jax.tree.map(lambda x: x.reshape(count, len(x) // count, *x.shape[1:]), tree)
+
+
+def split_groups(tree: _Tree) -> _Tree:
+    """From [M, n, ...] to [2, M, n / 2, ...]."""
+    return jax.tree.map(lambda x: jnp.stack(jnp.split(x, 2, 1)), tree)
+
+
+def join_groups(*groups: _Tree) -> _Tree:
+    """Several trees of [M, n, ...] as one, along the second axis."""
+    return jax.tree.map(lambda *x: jnp.concatenate(x, 1), *groups)
+
+
+def select(condition: jax.Array, a: _Tree, b: _Tree) -> _Tree:
+    """`jnp.where` over two trees."""
+    return jax.tree.map(lambda x, y: jnp.where(condition, x, y), a, b)
+
+
+def select_rows(condition: jax.Array, a: _Tree, b: _Tree) -> _Tree:
+    """`select` by a condition for each row. One for each env also serves arrays of its slots."""
+
+    def pick(x: jax.Array, y: jax.Array) -> jax.Array:
+        rows = condition.repeat(len(x) // len(condition)) if len(x) > len(condition) else condition
+        return jnp.where(rows.reshape(-1, *[1] * (x.ndim - 1)), x, y)
+
+    return jax.tree.map(pick, a, b)

@@ -4,24 +4,43 @@ Shapes use T for time, M for members and N for slots. There is one slot per agen
 """
 
 import abc
-from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple, TypeAlias, TypeVar
+from typing import Any, NamedTuple, Protocol, TypeAlias, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxrl_e2e.core import schedules
 from jaxrl_e2e.core.padding import Padding
 from jaxrl_e2e.core.spaces import ActionSpace, Space
-from jaxrl_e2e.system import signals
 
 Array: TypeAlias = jax.Array
-Tree: TypeAlias = Any  # A pytree of arrays.
 PerSlot: TypeAlias = Any  # [N]. An env may give one scalar for all slots.
-Psum: TypeAlias = Callable[[Tree], Tree]  # Sums over the devices that share a member.
+Floats: TypeAlias = dict[str, Array]  # A member's float settings, by name.
+_Tree = TypeVar("_Tree")
+
+Params: TypeAlias = dict[str, Any]  # A network's weights, by the name of their top-level group.
+
+# Pytrees whose structure the env, the agent or the optimiser chooses. An alias can only name them.
+Observation: TypeAlias = Any  # An array, or dicts and tuples of them, as the space has it.
+EnvAction: TypeAlias = Any  # An action as the env takes it: an array, or a dict or tuple of them.
+ActionMask: TypeAlias = Any  # Booleans for all choices, or a dict or tuple of those for each.
+EnvState: TypeAlias = Any  # From `Env.reset`.
+Memory: TypeAlias = Any  # What a recurrent network carries from step to step, or None.
+Noise: TypeAlias = Any  # The random numbers from `Agent.noise`.
+Record: TypeAlias = Any  # What `Agent.act` keeps of a step, for `prepare`.
+Samples: TypeAlias = Any  # An agent's named tuple of arrays [T, N, ...], with a field `valid`.
+AgentState: TypeAlias = Any  # From `Agent.init_state`. It changes once per rollout.
+Target: TypeAlias = Any  # From `Agent.init_target`. It changes with each gradient step.
+ReplayBuffer: TypeAlias = Any  # From `Agent.init_replay`: arrays [rows, N, ...], or None.
+OptimizerState: TypeAlias = Any  # An optax transformation's, or one for each group of weights.
+
+SOLE_TEAM = ""  # The name of a run's team if it has no other.
 ENV_PREFIX = "env."  # Of an env parameter among a member's floats.
-_Result = TypeVar("_Result")
+
+
+class Psum(Protocol):
+    def __call__(self, tree: _Tree, /) -> _Tree:
+        """Sum each array over the devices that share a member."""
 
 
 class TimeStep(NamedTuple):
@@ -47,15 +66,15 @@ class TimeStep(NamedTuple):
             has yet to come. Its observation stays as it was, and its next action is ignored.
     """
 
-    observation: Tree
+    observation: Observation
     reward: PerSlot = 0.0
     terminated: PerSlot = False
     truncated: PerSlot = False
     first: PerSlot = False
-    action_mask: Tree = None
+    action_mask: ActionMask = None
     score: PerSlot = None
     game_over: PerSlot = None
-    info: Tree = None
+    info: Any = None
     player: PerSlot = None
     waiting: PerSlot = None
 
@@ -100,7 +119,7 @@ class Env(abc.ABC):
     info_keys: tuple[str, ...] = ()
 
     @abc.abstractmethod
-    def reset(self, keys: Array) -> tuple[Tree, TimeStep]:
+    def reset(self, keys: Array) -> tuple[EnvState, TimeStep]:
         """Start the first episodes.
 
         Args:
@@ -111,7 +130,7 @@ class Env(abc.ABC):
         """
 
     @abc.abstractmethod
-    def send(self, state: Tree, action: Array, keys: Array) -> Tree:
+    def send(self, state: EnvState, action: Array, keys: Array) -> EnvState:
         """Start a step. An env whose episode has ended resets instead.
 
         Args:
@@ -124,7 +143,7 @@ class Env(abc.ABC):
         """
 
     @abc.abstractmethod
-    def recv(self, state: Tree) -> tuple[Tree, TimeStep]:
+    def recv(self, state: EnvState) -> tuple[EnvState, TimeStep]:
         """Finish the step.
 
         Args:
@@ -134,7 +153,7 @@ class Env(abc.ABC):
             The next state and its timestep.
         """
 
-    def frames(self, states: list[Tree]) -> list[np.ndarray] | None:
+    def frames(self, states: list[EnvState]) -> list[np.ndarray] | None:
         """Optional: draw an episode for a video.
 
         Args:
@@ -149,163 +168,6 @@ class Env(abc.ABC):
         """Release what the envs hold outside the program."""
 
 
-class Host:
-    """The part of an env that runs outside the program. For an on-device env it does nothing.
-
-    Attributes:
-        fault: Why the simulators cannot go on, if so.
-        can_save: Whether its simulators have `get_state` and `set_state`.
-        halted: Whether a step of the latest program was cut short, so its results are not real.
-    """
-
-    fault: str | None = None
-    can_save: bool = False
-    halted: bool = False
-
-    def run(
-        self,
-        program: Callable[[], _Result],
-        stop_reason: Callable[[], str | None] = signals.received,
-    ) -> _Result:
-        """Call a compiled program that steps the envs. A fault or a stop soon halts it."""
-        return program()
-
-    def run_checked(self, program: Callable[..., _Result], *arguments: Tree) -> _Result:
-        """As `run`, but raise `RunError` or `Stopped` if it was halted."""
-        return program(*arguments)
-
-    def take_seconds(self) -> dict[str, float]:
-        """Wall time in `env`, `act` and `learn` since the last call."""
-        return {}
-
-    def num_workers(self, num_pools: int) -> int | None:
-        """The threads or processes that step the envs, with one pool on each local device."""
-        return None
-
-    def bytes_per_step(self, num_envs: int) -> tuple[int, int]:
-        """What one step of this many envs sends to the device, and back."""
-        return 0, 0
-
-    def get_states(self) -> dict[int, str]:
-        """Those of this process's simulators as JSON, by the env's number. Not during a `run`."""
-        return {}
-
-    def set_states(self, states: Mapping[int, str]) -> None:
-        """Put back the results of `get_states`, which may include other processes' envs."""
-
-    def start_recording(self) -> None:
-        """Keep a picture of the first env at every step, for `Env.frames`."""
-
-    @property
-    def is_stalled(self) -> bool:
-        """Whether a step has long run past its timeout, and could not be interrupted."""
-        return False
-
-
-class ProgramEnv(Env):
-    """An env as the program runs it. The defaults are those of one on the device.
-
-    Attributes:
-        is_hosted: Whether it simulates on the host between `send` and `recv`. Then its state
-            is not part of the program's.
-        host: The handle to that part.
-        has_costly_reset: Whether a rollout must run `with_stock`. Otherwise that changes no result.
-        member_params: The values of each parameter that is swept or has a schedule.
-        staggers_starts: Whether training spreads the envs over their time limit.
-        has_waits: Whether its timesteps have `waiting`.
-        envs_per_simulator: How many envs can only be stepped together.
-        teams: If there are several, each as an env with only its agents.
-        scored_team: The one whose returns are the run's.
-    """
-
-    is_hosted: bool = False
-    host: Host = Host()
-    has_costly_reset: bool = False
-    member_params: Mapping[str, tuple[schedules.Float, ...]] = {}
-    staggers_starts: bool = False
-    has_waits: bool = False
-    envs_per_simulator: int = 1
-    teams: Mapping[str, "ProgramEnv"] = {}
-    scored_team: str | None = None
-
-    @abc.abstractmethod
-    def reset(
-        self, keys: Array, index: Array | None = None, num_pools: int = 1, params: Tree = None
-    ) -> tuple[Tree, TimeStep]:
-        """As `Env.reset`.
-
-        Args:
-            keys: [envs] Random keys.
-            index: [envs] Their numbers in the run.
-            num_pools: The local devices.
-            params: [envs] For each of `member_params`. By default, its first value.
-        """
-
-    def take(self, timestep: TimeStep) -> TimeStep:
-        """Of a team: its part of the whole env's timestep."""
-        return timestep
-
-    def place(self, action: Array) -> Array:
-        """Of a team: its actions among those of the whole env, with zeros for the others."""
-        return action
-
-    def join(self, actions: Mapping[str, Array]) -> Array:
-        """The actions of all slots, from each team's."""
-        return jnp.asarray(sum(self.teams[name].place(x) for name, x in actions.items()))
-
-    def first_timestep(self, timestep: TimeStep) -> Tree:
-        """That of `reset` as the program holds it: with its frames stacked, and by team if any."""
-        if not self.teams:
-            return self.stack_frames(timestep)
-        return {name: team.stack_frames(team.take(timestep)) for name, team in self.teams.items()}
-
-    def with_params(self, state: Tree, params: dict[str, Array]) -> Tree:
-        """The state with other values [envs] of `member_params`."""
-        return state
-
-    def stack_frames(self, timestep: TimeStep, previous: Tree = None) -> TimeStep:
-        """With `--frame_stack`, a timestep's observation joined to the previous stack.
-
-        The program holds that stack anyway, so `reset` and `step` give single frames.
-        """
-        return timestep
-
-    def step(self, state: Tree, action: Array, keys: Array) -> tuple[Tree, TimeStep]:
-        """`send` and `recv`, with nothing between them."""
-        return self.recv(self.send(state, action, keys))
-
-    def step_some(
-        self, state: Tree, action: Array, keys: Array, is_active: Array
-    ) -> tuple[Tree, TimeStep]:
-        """`step`, where the caller drops the results of the envs that are not active."""
-        return self.step(state, action, keys)
-
-    def exchange(
-        self, state: Tree, action: Array, keys: Array, other: Tree
-    ) -> tuple[Tree, Tree, TimeStep]:
-        """The results of `send` for one group of envs, and then of `recv` for the `other`."""
-        return self.send(state, action, keys), *self.recv(other)
-
-    def with_stock(self, state: Tree, keys: Array) -> Tree:
-        """The state with a stock of start states, for the steps with these keys: [steps, envs]."""
-        return state
-
-    def without_stock(self, state: Tree) -> Tree:
-        return state
-
-    def order_after(self, state: Tree, dependency: Array) -> Tree:
-        """The same state, but not ready for `recv` until the float `dependency` is computed."""
-        return state
-
-    def zero_after(self, state: Tree) -> Array:
-        """An integer zero that is not ready until the `send` that gave this state is done."""
-        return jnp.int32(0)
-
-    def is_halted(self, state: Tree) -> Array:
-        """Whether the host has failed or is stopping, so that the timesteps are not real."""
-        return jnp.bool_(False)
-
-
 class Inputs(NamedTuple):
     """What a network sees.
 
@@ -314,12 +176,15 @@ class Inputs(NamedTuple):
         action_mask: [T, N, action_space.size], or None if the env has no mask.
         first: [T, N] Where an episode starts. None without memory.
         memory: [1, N, ...] A pytree, from before the first of the T steps. None without memory.
+        seat: [T, N] If two players share a slot, each has a memory: [1, N, 2, ...]. This says whose
+            a row reads and writes. The model resolves it, so a network always sees None.
     """
 
-    observation: Tree
+    observation: Observation
     action_mask: Array | None
     first: Array | None
-    memory: Tree
+    memory: Memory
+    seat: Array | None = None
 
 
 class Prediction(NamedTuple):
@@ -333,7 +198,7 @@ class Prediction(NamedTuple):
 
     logits: Array
     value: Array
-    memory: Tree = None
+    memory: Memory = None
 
 
 class Trajectory(NamedTuple):
@@ -353,7 +218,7 @@ class Trajectory(NamedTuple):
 
     inputs: Inputs
     action: Array
-    record: Tree
+    record: Record
     reward: Array
     terminated: Array
     valid: Array
@@ -377,7 +242,7 @@ class Minibatches(NamedTuple):
             rollout. Negative for padding.
     """
 
-    data: Tree
+    data: Samples
     indices: Array
 
 
@@ -421,7 +286,7 @@ class Shard(NamedTuple):
     total_slots: int
     psum: Psum
     clock: Clock
-    replay: Tree
+    replay: ReplayBuffer
 
     def mean(self, x: Array, valid: Array) -> Array:
         """The mean over the valid samples of the whole member, on all of its devices.

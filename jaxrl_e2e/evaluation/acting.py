@@ -14,12 +14,11 @@ import numpy as np
 
 from jaxrl_e2e.agents.base import Agent
 from jaxrl_e2e.core import spaces
-from jaxrl_e2e.core.trees import Noise, Observation, Params
-from jaxrl_e2e.core.types import Array, Clock, Inputs
+from jaxrl_e2e.core.trees import index_tree, select_rows
+from jaxrl_e2e.core.types import Array, Clock, Inputs, Noise, Observation, Params
 from jaxrl_e2e.evaluation.trained import Trained
 from jaxrl_e2e.networks import frames, selection
 from jaxrl_e2e.networks.model import Model
-from jaxrl_e2e.program.members import index_tree, select_envs
 
 
 class PolicyInput(NamedTuple):
@@ -88,7 +87,7 @@ class Acting:
         if given.carry is not None:
             first, (kept, _, _, *stack) = ~(given.carry != 0).any(1), self._split(given.carry)
             if model.memory_width:
-                memory = select_envs(
+                memory = select_rows(
                     first, model.initial_memory((rows,)), model.unflatten_memory(kept)
                 )
             if stack:

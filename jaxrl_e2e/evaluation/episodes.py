@@ -4,29 +4,31 @@ Episodes are played in waves. A wave resets every env with a seed of its own, an
 first episode of each. So short episodes are not favoured, and the number of envs changes nothing.
 """
 
+import dataclasses
+import itertools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from jaxrl_e2e import backend
 from jaxrl_e2e.backend import resources
-from jaxrl_e2e.backend.rewrites import with_cpu_rewrites
 from jaxrl_e2e.backend.tuning import CompilerOptions
-from jaxrl_e2e.core import schedules, spaces
-from jaxrl_e2e.core.types import Array, Clock, ProgramEnv, TimeStep, Tree
+from jaxrl_e2e.core import spaces
+from jaxrl_e2e.core.program_env import ProgramEnv
+from jaxrl_e2e.core.trees import index_tree
+from jaxrl_e2e.core.types import Array, EnvState, Observation
 from jaxrl_e2e.program import faults
-from jaxrl_e2e.program.members import env_params, flatten, index_tree, reset_keys, unflatten
+from jaxrl_e2e.program.acting.actors import Actor, PolicyActor
+from jaxrl_e2e.program.acting.blocks import BLOCK, Blocks
+from jaxrl_e2e.program.acting.rollout import Rollout
 from jaxrl_e2e.program.metrics import Outcomes
-from jaxrl_e2e.program.rollout import Randomness, Rollout, RolloutCarry
-from jaxrl_e2e.program.state import Member
-from jaxrl_e2e.program.team_rollout import rollout_of
+from jaxrl_e2e.program.state import Lineup
+from jaxrl_e2e.program.team import Team
 from jaxrl_e2e.storage.stored_policy import StoredAgent
 
-BLOCK = 32  # Steps per call.
 DURING_TRAINING = -1  # A seed that `evaluate` cannot take: best weights are chosen on its episodes.
 
 
@@ -36,7 +38,7 @@ class Episodes(NamedTuple):
     returns: np.ndarray
     lengths: np.ndarray
     cut: np.ndarray  # It had not ended at the limit.
-    by_team: np.ndarray  # [members, episodes, teams] In the env's order. Without teams, one.
+    by_team: np.ndarray  # [members, episodes, teams] In the env's order.
 
 
 def most_host_envs() -> int:
@@ -51,176 +53,134 @@ def default_width(env: ProgramEnv) -> int:
     return min(max(2**21 // inputs, 16), 4096)
 
 
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Rules:
+    """How episodes are played.
+
+    Attributes:
+        greedy: Whether to take the likeliest action in place of a sample.
+        max_steps: The step at which an episode is cut.
+        width: The most envs that play at once.
+        platform: On which they play.
+        compiler_options: For XLA.
+        on_progress: Is told how many more episodes are over.
+        watch: Gets each block's env states [BLOCK, M * E, ...] and observations [BLOCK, M, N, ...].
+    """
+
+    greedy: bool
+    max_steps: int
+    width: int
+    platform: str = "cpu"
+    compiler_options: CompilerOptions | None = None
+    on_progress: Callable[[int], object] = lambda count: None
+    watch: Callable[[EnvState, Observation], None] | None = None
+
+
+class _Block(NamedTuple):
+    """What comes back of a block: each team's outcomes, and what `Rules.watch` needs, if any."""
+
+    outcomes: list[Outcomes]
+    env_states: EnvState = None
+    observations: Observation = None
+
+
 class Player:
     """Plays episodes with any members of one run.
 
     Args:
         env: One that nothing else is stepping.
-        agent: The run's; with teams, a dict.
-        model: Likewise.
-        greedy: Whether to take the likeliest action in place of a sample.
-        limit: The step at which an episode is cut.
-        platform: On which it plays.
-        compiler_options: For XLA.
-        watch: Gets each block's env states and observations, as [BLOCK, ...].
+        teams: The run's.
+        rules: How to play.
     """
 
-    def __init__(
-        self,
-        env: ProgramEnv,
-        agent: Tree,
-        model: Tree,
-        greedy: bool,
-        limit: int,
-        platform: str = "cpu",
-        compiler_options: CompilerOptions | None = None,
-        watch: Callable[[Tree, Tree], None] | None = None,
-    ):
-        self._env, self._agent, self._model = env, agent, model
-        self._greedy, self._limit, self._watch = greedy, limit, watch
-        self._reset = jax.jit(with_cpu_rewrites(self._start), compiler_options=compiler_options)
-        self._block = jax.jit(with_cpu_rewrites(self._steps), compiler_options=compiler_options)
-        self._tuning = backend.tuning_for(platform)
+    def __init__(self, env: ProgramEnv, teams: Mapping[str, Team], rules: Rules):
+        self._env, self._teams, self._rules = env, teams, rules
+        self._blocks = Blocks(
+            env, self._actors, self._summarize, rules.compiler_options, bool(rules.watch)
+        )
 
     def play(
-        self,
-        members: Member,
-        episodes: int,
-        seed: int,
-        width: int,
-        on_progress: Callable[[int], object] = lambda count: None,
-        device: jax.Device | None = None,
+        self, lineup: Lineup, episodes: int, seed: int, device: jax.Device | None = None
     ) -> Episodes:
-        """`members` are on the host. `on_progress` is told how many more episodes are over."""
-        members, count = with_unused_seeds(members, seed), len(members.seed)
-        group, envs = _wave_shape(count, episodes, width)
+        """So many episodes of each member. The lineup is on the host."""
+        lineup, count = with_unused_seeds(lineup, seed), len(lineup.seed)
+        group, envs = _wave_shape(count, episodes, self._rules.width)
         shape = math.ceil(count / group) * group, math.ceil(episodes / envs) * envs
         results = Episodes(
-            np.zeros(shape),
-            np.zeros(shape, np.int64),
-            np.zeros(shape, bool),
-            np.zeros((*shape, len(self._env.teams) or 1)),
+            returns=np.zeros(shape),
+            lengths=np.zeros(shape, np.int64),
+            cut=np.zeros(shape, bool),
+            by_team=np.zeros((*shape, len(self._env.teams))),
         )
         for first in range(0, count, group):
             chosen = np.minimum(np.arange(first, first + group), count - 1)
-            some = jax.device_put(index_tree(members, chosen), device)
+            some = jax.device_put(index_tree(lineup, chosen), device)
             for begun in range(0, episodes, envs):
                 wave = self._wave(some, np.arange(begun, begun + envs, dtype=np.int32))
                 for whole, part in zip(results, wave, strict=True):
                     whole[first : first + group, begun : begun + envs] = part
-                on_progress(min(group, count - first) * min(envs, episodes - begun))
+                self._rules.on_progress(min(group, count - first) * min(envs, episodes - begun))
         return Episodes(*(x[:count, :episodes] for x in results))
 
-    def compile(
-        self, members: Member, episodes: int, width: int, device: jax.Device
-    ) -> jax.stages.Compiled:
-        """What `play` would run, given the members' shapes. Returns the part that steps."""
-        group, envs = _wave_shape(len(members.seed), episodes, width)
+    def compile(self, lineup: Lineup, episodes: int, device: jax.Device) -> jax.stages.Compiled:
+        """Compile what `play` would run with these shapes. Returns the part that steps."""
+        group, envs = _wave_shape(len(lineup.seed), episodes, self._rules.width)
+        some = jax.tree.map(lambda x: jax.ShapeDtypeStruct((group, *x.shape[1:]), x.dtype), lineup)
+        return self._blocks.compile(some, envs, device)
 
-        def placed(shape: tuple[int, ...], dtype: Tree) -> jax.ShapeDtypeStruct:
-            sharding = jax.sharding.SingleDeviceSharding(device)
-            return jax.ShapeDtypeStruct(shape, dtype, sharding=sharding)
-
-        some = jax.tree.map(lambda x: placed((group, *x.shape[1:]), x.dtype), members)
-        index = placed((envs,), np.int32)
-        reset = self._reset.lower(some, index)
-        reset.compile()
-        return self._block.lower(some, reset.out_info, index, placed((), np.int32)).compile()
-
-    def _wave(self, members: Member, index: np.ndarray) -> Episodes:
-        shape = len(members.seed), len(index)
-        teams: list[str | None] = [*self._env.teams] or [None]
-        returns, lengths = np.zeros((*shape, len(teams))), np.zeros(shape, np.int64)
+    def _wave(self, lineup: Lineup, env_index: np.ndarray) -> Episodes:
+        shape, limit = (len(lineup.seed), len(env_index)), self._rules.max_steps
+        returns, lengths = np.zeros((*shape, len(self._env.teams))), np.zeros(shape, np.int64)
         running = np.ones(shape, bool)
-        carry = self._env.host.run_checked(self._reset, members, index)
-        for block in range(math.ceil(self._limit / BLOCK)):
-            arguments = members, carry, index, np.int32(block)
-            carry, outcomes, watched = self._env.host.run_checked(self._block, *arguments)
-            outcomes = jax.device_get(outcomes)
-            if self._watch:
-                self._watch(*watched)
-            each = [[x.reshape(shape[0], BLOCK, shape[1], -1) for x in team] for team in outcomes]
-            score = np.stack([team[0].mean(-1, np.float64) for team in each], -1)
-            stepped, ended, fault = (
-                np.concatenate([team[field] for team in each], -1) for field in (1, 2, 3)
-            )
-            for step in range(min(BLOCK, self._limit - block * BLOCK)):
-                if number := fault[:, step][running].max(initial=0):
-                    raise faults.error(faults.FAULTS[number - 1], self._env)
+        blocks = itertools.islice(self._blocks.play(lineup, env_index), math.ceil(limit / BLOCK))
+        for number, block in enumerate(blocks):
+            if self._rules.watch:
+                self._rules.watch(block.env_states, block.observations)
+            teams = jax.tree.map(lambda x: x.reshape(shape[0], BLOCK, shape[1], -1), block.outcomes)
+            score = np.stack([team.score.mean(-1, np.float64) for team in teams], -1)
+            stepped = np.any([team.stepped.any(-1) for team in teams], 0)
+            ended = np.all([team.game_over.all(-1) for team in teams], 0)
+            found = [
+                (name, x.any(-1)) for team in teams for name, x in team.faults.items() if x.any()
+            ]
+            for step in range(min(BLOCK, limit - number * BLOCK)):
+                if fault := next((name for name, x in found if x[:, step][running].any()), None):
+                    raise faults.error(fault, self._env)
                 returns += np.where(running[..., None], score[:, step], 0)
-                lengths += running & stepped[:, step].any(-1)
-                running &= ~ended[:, step].all(-1)
+                lengths += running & stepped[:, step]
+                running &= ~ended[:, step]
             if not running.any():
                 break
-        scored = returns[..., teams.index(self._env.scored_team)]
+        scored = returns[..., list(self._env.teams).index(self._env.scored_team)]
         return Episodes(scored, lengths, running, returns)
 
-    def _start(self, members: Member, index: Array) -> RolloutCarry:
-        state, timestep = start(self._env, members, index)
-        timestep = unflatten(self._env.first_timestep(timestep), len(members.seed))
-        return RolloutCarry(state, timestep, self._first_memory(timestep))
+    def _actors(self, lineup: Lineup, env_index: Array) -> Mapping[str, Actor]:
+        return self._policies(self._teams, lineup, len(env_index))
 
-    def _first_memory(self, timestep: Tree) -> Tree:
-        return first_memory(self._model, timestep)
+    def _policies(self, teams: Mapping[str, Team], lineup: Lineup, envs: int) -> dict[str, Actor]:
+        in_turn = backend.tuning_for(self._rules.platform).evaluates_in_turn(envs)
+        return {
+            name: PolicyActor(
+                team=dataclasses.replace(team, learns=False),
+                members=team.members(lineup),
+                in_turn=in_turn or isinstance(team.agent, StoredAgent),
+                greedy=self._rules.greedy,
+            )
+            for name, team in teams.items()
+        }
 
-    def _acting(self, members: Member, index: Array, block: Array) -> tuple[Rollout, Randomness]:
-        return self._policy(self._agent, self._model, members, index, block, self._greedy)
-
-    def _policy(
-        self, agent: Tree, model: Tree, members: Member, index: Array, block: Array, greedy: bool
-    ) -> tuple[Rollout, Randomness]:
-        """Some members' rollout, and its randomness for one block."""
-        in_turn = self._tuning.evaluates_in_turn(len(index))
-        in_turn |= isinstance(jax.tree.leaves(agent)[0], StoredAgent)
-        agent = jax.tree.map(lambda x: x.replace(rollout_length=BLOCK), agent)
-        rollout = rollout_of(self._env, agent, model, members, in_turn)
-        keys, noise, _ = rollout.draw_randomness(Clock.finished(block), index)
-        return rollout, Randomness(keys, jax.tree.map(jnp.zeros_like, noise) if greedy else noise)
-
-    def _steps(self, members: Member, carry: RolloutCarry, index: Array, block: Array) -> Tree:
-        env, (rollout, randomness) = self._env, self._acting(members, index, block)
-        keys = randomness.env_keys
-
-        def step(before: RolloutCarry, randomness: Randomness) -> Tree:
-            after, row = rollout.step(before, randomness)
-            timestep: Tree = before.timestep
-            scored = timestep[env.scored_team] if env.teams else timestep
-            to_watch = env.without_stock(before.env), scored.observation
-            return after, (row, to_watch if self._watch else None)
-
-        state = (
-            env.with_stock(carry.env, jax.vmap(flatten)(keys))
-            if env.has_costly_reset
-            else carry.env
-        )
-        after, (steps, watched) = jax.lax.scan(step, carry._replace(env=state), randomness)
-        after = after._replace(env=env.without_stock(after.env))
-        outcomes: Tree = rollout.assemble(carry, after, steps).outcomes
-        each = [outcomes[name] for name in env.teams] or [outcomes]
-        return after, [(x.score, x.stepped, x.game_over, _fault_number(x)) for x in each], watched
+    def _summarize(self, played: Rollout[None]) -> _Block:
+        block = _Block([played.outcomes(name)._replace(info={}) for name in self._env.teams])
+        if not self._rules.watch:
+            return block
+        seen = played.steps.teams[self._env.scored_team].observation
+        return block._replace(env_states=played.steps.env, observations=seen)
 
 
-def _fault_number(outcomes: Outcomes) -> Array:
-    """0 in a row without a fault, and else one more than the index of one in `FAULTS`."""
-    each = [x * (faults.FAULTS.index(name) + 1) for name, x in outcomes.faults.items()]
-    return jnp.stack(each).max(0)
-
-
-def first_memory(model: Tree, timestep: Tree) -> Tree:
-    """With teams, both arguments are dicts."""
-    return jax.tree.map(lambda of_team, x: of_team.initial_memory(x.reward.shape), model, timestep)
-
-
-def start(env: ProgramEnv, members: Member, index: Array) -> tuple[Tree, TimeStep]:
-    """These envs of every member, with the parameters at which any curriculum ends."""
-    params = env_params(env, schedules.at(members.hyper, 1.0), len(index))
-    return env.reset(reset_keys(members.seed, 0, index), params=params)
-
-
-def with_unused_seeds(members: Member, seed: int) -> Member:
+def with_unused_seeds(lineup: Lineup, seed: int) -> Lineup:
     """Training's seeds are never negative, so it has used none of these members' keys."""
-    seeds = (members.seed.astype(np.int64) + 1_000_003 * seed) % 2**31
-    return members._replace(seed=(~seeds).astype(np.int32))
+    seeds = (lineup.seed.astype(np.int64) + 1_000_003 * seed) % 2**31
+    return lineup._replace(seed=(~seeds).astype(np.int32))
 
 
 def _wave_shape(members: int, episodes: int, width: int) -> tuple[int, int]:

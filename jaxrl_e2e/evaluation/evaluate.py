@@ -19,14 +19,14 @@ from jaxrl_e2e.config.options import Options
 from jaxrl_e2e.config.stored import FORMAT
 from jaxrl_e2e.core import settings
 from jaxrl_e2e.core.settings import Json, setting
-from jaxrl_e2e.core.types import Tree
+from jaxrl_e2e.core.trees import index_tree
 from jaxrl_e2e.envs import adapters
 from jaxrl_e2e.envs import registry as envs
 from jaxrl_e2e.envs.wrappers import StandardEnv
 from jaxrl_e2e.evaluation import episodes, matches, statistics, trained, video
 from jaxrl_e2e.evaluation.played_env import env_of, open_env
-from jaxrl_e2e.program.members import index_tree
-from jaxrl_e2e.program.state import Member
+from jaxrl_e2e.program.state import Lineup
+from jaxrl_e2e.program.team import Team
 from jaxrl_e2e.storage import directory, file_names, files, weights
 from jaxrl_e2e.system import redaction
 from jaxrl_e2e.system.errors import RunError, UsageError
@@ -118,9 +118,10 @@ def play(run: trained.Trained, options: Options, flags: Evaluation, device: jax.
         raise UsageError(f"That makes over {MOST_EPISODES:,} episodes. Lower --episodes.")
     source, env_options = env_of(run, options)
     against = flags.against or (matches.RANDOM if run.spaces.has_turns else None)
-    opponent = None
+    lineup, opponents = index_tree(run.lineup, chosen), None
     if against not in (None, matches.RANDOM):
-        opponent = _opponent(str(against), run, options, device, len(chosen))
+        opponents, opponent = _opponent(str(against), run, options, device, len(chosen))
+        lineup = lineup._replace(opponent=opponent)
     if video_path:
         with contextlib.closing(open_env(run, source, env_options, renders=True)) as env:
             steps = min(flags.video_steps, flags.max_episode_steps)
@@ -131,27 +132,28 @@ def play(run: trained.Trained, options: Options, flags: Evaluation, device: jax.
         now = sources.files_of({"env": source}, {}) if is_stored else {}
         if edited := sources.edited(run.stored.source_files, now):
             warn(f"The env has changed since the run last started, in {' and '.join(edited)}.")
-        agent, model, members = run.policies
-        player_arguments = agent, model, flags.greedy, flags.max_episode_steps, device.platform
-        members = index_tree(members, chosen)
         width, total = flags.num_envs or episodes.default_width(env), len(chosen) * flags.episodes
         width = env.envs_per_simulator if adapters.is_live(source) else width
         with tqdm.tqdm(
             total=total, unit="episode", leave=False, disable=None, file=sys.stderr
         ) as bar:
-            play_arguments = options.seed, width, bar.update, device
+            rules = episodes.Rules(
+                greedy=flags.greedy,
+                max_steps=flags.max_episode_steps,
+                width=width,
+                platform=device.platform,
+                on_progress=bar.update,
+            )
             if against:
-                player = matches.MatchPlayer(env, opponent and opponent[:2], *player_arguments)
-                results = player.against(
-                    members, opponent and opponent[2], flags.episodes, *play_arguments
-                )
+                player = matches.MatchPlayer(env, run.all_teams, rules, opponents)
+                results = player.match(lineup, flags.episodes, options.seed, device)
                 played = results.episodes._replace(returns=results.own)
                 extras = _of_match(env, results)
             else:
-                played = episodes.Player(env, *player_arguments).play(
-                    members, flags.episodes, *play_arguments
+                played = episodes.Player(env, run.all_teams, rules).play(
+                    lineup, flags.episodes, options.seed, device
                 )
-                extras = {"teams": _by_team(env, played.by_team.mean(1))} if env.teams else {}
+                extras = {"teams": _by_team(env, played.by_team.mean(1))} if run.team else {}
     result = {"format": FORMAT, "env": envs.full_name(source), "seed": options.seed}
     kwargs = {key: x for key, x in env_options.kwargs.items() if key not in env.replaced_kwargs}
     result |= redaction.redact({"env_kwargs": kwargs, "env_params": dict(env.given_params)})
@@ -166,8 +168,8 @@ def play(run: trained.Trained, options: Options, flags: Evaluation, device: jax.
 
 def _opponent(
     source: str, run: trained.Trained, options: Options, device: jax.Device, count: int
-) -> tuple[Tree, Tree, Member]:
-    """As `Trained.policies`, with one member repeated."""
+) -> tuple[dict[str, Team], Lineup]:
+    """The teams of the run that `--against` names, and `count` copies of its member."""
     folder, member = weights.split_member(source)
     code = trained.Code(options.trust_code)
     other = trained.load(folder, "last", code, device.platform, needs_team=False)
@@ -180,18 +182,18 @@ def _opponent(
             f"--against={source} was trained with other teams, spaces or wrappers, so the two "
             "cannot play in one env."
         )
-    agent, model, members = other.policies
-    return agent, model, index_tree(members, [weights.check_member(other.arrays, member)] * count)
+    number = weights.check_member(other.arrays, member)
+    return other.all_teams, index_tree(other.lineup, [number] * count)
 
 
 def _by_team(env: StandardEnv, returns: np.ndarray) -> list[Json]:
     return [dict(zip(env.teams, row, strict=True)) for row in returns.tolist()]
 
 
-def _of_match(env: StandardEnv, results: matches.Results) -> dict[str, list[Tree]]:
+def _of_match(env: StandardEnv, results: matches.Results) -> dict[str, list[Json]]:
     """More entries for each member. With teams, the mean return of each side as each team."""
     extras = {name: x.tolist() for name, x in results.counts.items()}
-    if env.teams:
+    if env.named_teams:
         members = len(results.own)
         extras["teams"] = _by_team(env, results.own.reshape(members, -1, 2).mean(1))
         extras["opponent_teams"] = _by_team(
@@ -204,7 +206,7 @@ def _scores(
     run: trained.Trained,
     chosen: np.ndarray,
     played: episodes.Episodes,
-    extras: dict[str, list[Tree]],
+    extras: dict[str, list[Json]],
 ) -> Json:
     members = [
         {

@@ -14,7 +14,7 @@ from jaxrl_e2e import backend
 from jaxrl_e2e.config.stored import StoredRun
 from jaxrl_e2e.core import masks, spaces
 from jaxrl_e2e.core.settings import setting
-from jaxrl_e2e.core.types import Array
+from jaxrl_e2e.core.types import SOLE_TEAM, Array
 from jaxrl_e2e.evaluation import trained
 from jaxrl_e2e.evaluation.acting import Acting, PolicyInput
 from jaxrl_e2e.storage import directory, files, runs, weights
@@ -30,7 +30,9 @@ MEMORY = "memory"
 class Export:
     run_dir: str | None = setting(None, "The run.", path=True)
     member: int = setting(0, "Which of its members.", low=0)
-    team: str | None = setting(None, "Which of its teams, if it has several.")
+    team: str | None = setting(
+        None, "Which of its teams, if it has several. An .npz file has all by default."
+    )
     checkpoint: str = setting("last", "last, best or a step.")
     format: str | None = setting(None, "Default: by --out, else onnx.", choices=("onnx", "npz"))
     out: str | None = setting(
@@ -42,10 +44,10 @@ class Export:
 
 
 class Chosen(NamedTuple):
-    """The member to export, with its team's arrays for all members."""
+    """The member to export, with its team's arrays for all members. A team of None is all."""
 
     run: StoredRun
-    team: str
+    team: str | None
     arrays: weights.Weights
     member: int
 
@@ -54,11 +56,12 @@ def export(flags: Export) -> Path:
     if flags.run_dir is None:
         raise UsageError("Name a run, as --run_dir=runs/earlier.")
     run = runs.open_run(flags.run_dir)
-    team = run.choose_team(flags.team)
-    stem = "_".join(filter(None, ["policy", team, str(flags.member)]))
+    stem = "_".join(filter(None, ["policy", flags.team, str(flags.member)]))
     name = flags.out or run.folder / f"{stem}.{flags.format or 'onnx'}"
     kind, out = check_output(name, flags.format)
-    arrays = weights.of_team(weights.of_run(run.folder, flags.checkpoint, [team]), team)
+    team = None if kind == "npz" and not flags.team else run.choose_team(flags.team)
+    arrays = weights.of_run(run.folder, flags.checkpoint, [team] if team else run.teams)
+    arrays = weights.of_team(arrays, team) if team else arrays
     details = write(
         Chosen(run, team, arrays, flags.member), trained.Code(flags.trust_code), kind, out
     )
@@ -84,7 +87,7 @@ def write(chosen: Chosen, code: trained.Code, kind: str, out: Path) -> str:
             return _write_npz(chosen, partial)
         # Few runtimes have bfloat16.
         run = dataclasses.replace(run, flags=run.flags | {"precision": "float32"})
-        portable = trained.from_code(run, team, arrays, code, backend.PORTABLE)
+        portable = trained.from_code(run, team or SOLE_TEAM, arrays, code, backend.PORTABLE)
         return _write_onnx(portable, member, partial)
 
 

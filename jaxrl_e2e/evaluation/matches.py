@@ -5,19 +5,20 @@ first seat moves first, or is the env's first team.
 """
 
 import dataclasses
-from typing import Any, NamedTuple
+from collections.abc import Mapping
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxrl_e2e.agents.base import Agent
-from jaxrl_e2e.core.types import Array, Inputs, ProgramEnv, Tree
-from jaxrl_e2e.evaluation.episodes import Episodes, Player, first_memory
-from jaxrl_e2e.networks.model import Model
-from jaxrl_e2e.program.members import flatten, select_envs, unflatten
-from jaxrl_e2e.program.rollout import Collected, Decision, Randomness, Rollout, RolloutCarry, Step
-from jaxrl_e2e.program.state import Member
+from jaxrl_e2e.core.program_env import ProgramEnv
+from jaxrl_e2e.core.trees import select_rows
+from jaxrl_e2e.core.types import Array, Clock, Noise, TimeStep
+from jaxrl_e2e.evaluation.episodes import Episodes, Player, Rules
+from jaxrl_e2e.program.acting.actors import Actor, Decision, RandomActor
+from jaxrl_e2e.program.state import ActorState, Lineup
+from jaxrl_e2e.program.team import Team
 from jaxrl_e2e.system.errors import UsageError
 
 RANDOM = "random"
@@ -43,97 +44,86 @@ class Results(NamedTuple):
         return self.counts["wins"] + self.counts["draws"] / 2
 
 
-class RandomAgent(Agent):
-    """Any legal action, all equally likely."""
-
-    def act(self, model: Model, params: Tree, inputs: Inputs, noise: Tree) -> Tree:
-        return model.head.random_action(inputs.action_mask, noise), None, inputs.memory
-
-
 @dataclasses.dataclass(frozen=True)
-class _Match(Rollout):
-    """Both sides decide for every slot, and the one in that seat acts. Each has its own memory."""
+class _Match(Actor):
+    """Both sides decide for every slot, and the one in that seat acts. Each has its own memory.
 
-    sides: tuple[Rollout, Rollout]
-    seat: Array  # [E] The member's.
+    Attributes:
+        ours: The member's actor.
+        theirs: The opponent's.
+        our_seat: [E] The member's seat in each env.
+        team_number: With two teams, the seat of this one. In a game of turns, the mover's counts.
+    """
 
-    def decide(self, carry: RolloutCarry, randomness: Randomness) -> tuple[Decision, Tree]:
-        (ours, first), (theirs, second) = (
-            side.decide(carry._replace(memory=memory), randomness._replace(action_noise=noise))
-            for side, memory, noise in zip(
-                self.sides, carry.memory, randomness.action_noise, strict=True
-            )
-        )
-        members = len(self.members.seed)
+    ours: Actor
+    theirs: Actor
+    our_seat: Array
+    team_number: int
 
-        def choose(player: Tree, a: Array, b: Array) -> Array:
-            is_ours = jnp.broadcast_to(player == self.seat, (members, len(self.seat))).ravel()
-            return unflatten(select_envs(is_ours, flatten(a), flatten(b)), members)
+    def start(self, timestep: TimeStep) -> ActorState:
+        memory = self.ours.start(timestep).memory, self.theirs.start(timestep).memory
+        return ActorState(timestep, memory)
 
-        seats = {name: seat for seat, name in enumerate(self.env.teams)} or carry.timestep.player
-        action = jax.tree.map(choose, seats, ours.action, theirs.action)
-        return ours._replace(action=action), (first, second)
+    def draw_noise(self, clock: Clock, slot_index: Array, length: int) -> tuple[Noise, Noise]:
+        ours, theirs = (x.draw_noise(clock, slot_index, length) for x in (self.ours, self.theirs))
+        return ours, theirs
 
-    def env_action(self, decision: Decision) -> Array:
-        return self.sides[0].env_action(decision)
+    def act(self, state: ActorState, noise: tuple[Noise, Noise]) -> tuple[Decision, ActorState]:
+        ours, our_state = self.ours.act(state._replace(memory=state.memory[0]), noise[0])
+        theirs, their_state = self.theirs.act(state._replace(memory=state.memory[1]), noise[1])
+        seat = self.team_number if state.timestep.player is None else state.timestep.player
+        is_ours = jnp.broadcast_to(seat == self.our_seat, (len(ours.action), len(self.our_seat)))
+        action = jax.vmap(select_rows)(is_ours, ours.action, theirs.action)
+        return Decision(action), state._replace(memory=(our_state.memory, their_state.memory))
 
-    def advance(
-        self, decision: Decision, memory: Tree, env_state: Tree, timestep: Tree
-    ) -> tuple[RolloutCarry, Step]:
-        carry, step = self.sides[0].advance(decision, memory[0], env_state, timestep)
-        return carry._replace(memory=memory), step
-
-    def assemble(self, start: RolloutCarry, end: RolloutCarry, steps: Step) -> Collected:
-        start, end = (carry._replace(memory=carry.memory[0]) for carry in (start, end))
-        return self.sides[0].assemble(start, end, steps)
+    def to_env(self, action: Array) -> Array:
+        return self.ours.to_env(action)
 
 
 class MatchPlayer(Player):
-    """A `Player` with an opponent.
+    """A `Player` whose members each play their `Lineup.opponent`.
 
     Args:
         env: With two sides.
-        opponent: Its agent and model, or None for a random player.
-        *args: The rest of those of `Player`.
+        teams: The run's.
+        rules: How to play.
+        opponents: The teams of the opponent's run, or None for a random player.
     """
 
-    def __init__(self, env: ProgramEnv, opponent: tuple[Tree, Tree] | None, *args: Any):
+    def __init__(
+        self,
+        env: ProgramEnv,
+        teams: Mapping[str, Team],
+        rules: Rules,
+        opponents: Mapping[str, Team] | None,
+    ):
         if not env.has_turns and len(env.teams) != 2:
             raise UsageError(
                 "--against needs a game with two sides: one of turns, or an env with two teams."
             )
-        super().__init__(env, *args)
-        self._is_random = opponent is None
-        random = jax.tree.map(lambda x: RandomAgent(), self._agent)
-        self._opponent = opponent or (random, self._model)
+        super().__init__(env, teams, rules)
+        self._opponents = opponents
 
-    def against(self, members: Member, others: Member | None, games: int, *args: Any) -> Results:
-        """Each member plays the one of `others` with its number. An odd number of games gains one.
-
-        The other arguments are those of `play`.
-        """
-        played = self.play(paired(members, others or members), games + games % 2, *args)
-        sides = played.by_team if self._env.teams else played.by_team * np.array([1, -1])
+    def match(self, lineup: Lineup, games: int, seed: int, device: jax.Device) -> Results:
+        """So many games of each member. An odd number gains one."""
+        played = self.play(lineup, games + games % 2, seed, device)
+        sides = played.by_team * np.array([1, -1]) if self._env.has_turns else played.by_team
         game = np.arange(sides.shape[1])
         return Results(played, sides[:, game, game % 2], sides[:, game, 1 - game % 2])
 
-    def _first_memory(self, timestep: Tree) -> Tree:
-        return first_memory(self._model, timestep), first_memory(self._opponent[1], timestep)
-
-    def _acting(self, members: Tree, index: Array, block: Array) -> tuple[Rollout, Randomness]:
-        learner, others = members.learner
-        ours, drawn = super()._acting(members._replace(learner=learner), index, block)
-        others, is_greedy = others._replace(seed=members.seed), self._greedy and not self._is_random
-        theirs, their_drawn = self._policy(*self._opponent, others, index, block, is_greedy)
-        fields = self._env, ours.agent, ours.model, ours.members, ours.in_turn
-        noise = drawn.action_noise, their_drawn.action_noise
-        return _Match(*fields, (ours, theirs), index % 2), drawn._replace(action_noise=noise)
-
-
-def paired(members: Member, others: Member) -> Member:
-    """The members of a `MatchPlayer`, which carry their opponents."""
-    pair: Tree = members.learner, others
-    return members._replace(learner=pair)
+    def _actors(self, lineup: Lineup, env_index: Array) -> dict[str, Actor]:
+        ours = self._policies(self._teams, lineup, len(env_index))
+        theirs: Mapping[str, Actor] = {
+            name: RandomActor(team.model.head, team.seed(lineup.seed))
+            for name, team in self._teams.items()
+        }
+        if self._opponents and lineup.opponent:
+            opponent = lineup.opponent._replace(seed=lineup.seed)
+            theirs = self._policies(self._opponents, opponent, len(env_index))
+        return {
+            name: _Match(ours[name], theirs[name], our_seat=env_index % 2, team_number=number)
+            for number, name in enumerate(self._env.teams)
+        }
 
 
 def rating(points: np.ndarray, games: int, opponents: np.ndarray) -> np.ndarray:

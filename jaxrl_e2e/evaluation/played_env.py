@@ -1,11 +1,10 @@
 """The env in which a trained policy plays: the run's own, or another with the same spaces."""
 
 import dataclasses
-from typing import cast
 
 from jaxrl_e2e.config import resume
 from jaxrl_e2e.config.options import Options, env_options
-from jaxrl_e2e.config.stored import SOLE_TEAM, TeamSpaces
+from jaxrl_e2e.config.stored import TeamSpaces
 from jaxrl_e2e.core import settings, spaces
 from jaxrl_e2e.envs import registry as envs
 from jaxrl_e2e.envs.options import EnvOptions
@@ -59,6 +58,7 @@ def env_of(run: Trained, given: Options) -> tuple[object, EnvOptions]:
         seed=given.seed,
         team=run.team or None,
         frozen_teams=None,
+        team_settings=None,
         log_info=(),
         stagger_starts=False,
     )
@@ -86,7 +86,7 @@ def open_env(
                 f"An evaluation takes one value or a range for the env parameter {key}, not a "
                 "list or a schedule. Evaluate once for each value."
             )
-    teams = cast(dict[str, StandardEnv], env.teams or {SOLE_TEAM: env})
+    teams = env.teams
     if teams.keys() != run.stored.teams.keys():
         then, now = (", ".join(x) or "one" for x in (run.stored.teams, teams))
         raise UsageError(f"The run's teams were {then}, but {name} now has {now}.")

@@ -13,8 +13,7 @@ from numpy.typing import ArrayLike
 
 from jaxrl_e2e.backend import devices
 from jaxrl_e2e.core import masks, spaces
-from jaxrl_e2e.core.trees import ActionMask, EnvAction, Memory, Observation, Params
-from jaxrl_e2e.core.types import Array
+from jaxrl_e2e.core.types import ActionMask, Array, EnvAction, Memory, Observation, Params
 from jaxrl_e2e.evaluation import export, trained
 from jaxrl_e2e.evaluation.acting import Acting, PolicyInput
 from jaxrl_e2e.storage.array_names import named

@@ -10,16 +10,16 @@ import numpy as np
 
 from jaxrl_e2e.agents import registry as agents
 from jaxrl_e2e.agents.base import Agent
-from jaxrl_e2e.config.stored import SOLE_TEAM, StoredRun, TeamSpaces
+from jaxrl_e2e.config.stored import StoredRun, TeamSpaces
 from jaxrl_e2e.core import settings
 from jaxrl_e2e.core.settings import Json
-from jaxrl_e2e.core.trees import AgentState, Params
-from jaxrl_e2e.core.types import ENV_PREFIX, Tree
+from jaxrl_e2e.core.trees import index_tree
+from jaxrl_e2e.core.types import ENV_PREFIX, AgentState, Params
 from jaxrl_e2e.networks.model import Model
-from jaxrl_e2e.program import normalizers
 from jaxrl_e2e.program.initial import state_shapes
-from jaxrl_e2e.program.members import bind, index_tree
-from jaxrl_e2e.program.state import Member
+from jaxrl_e2e.program.state import LearnerState, Lineup
+from jaxrl_e2e.program.statistics import normalizers
+from jaxrl_e2e.program.team import Team, TeamMember
 from jaxrl_e2e.storage import migrate, runs, stored_policy, weights
 from jaxrl_e2e.storage.array_names import MOMENTS, PARAMS, STATE, filled, named, nested
 from jaxrl_e2e.storage.stored_policy import StoredAgent, StoredModel, StoredNetwork
@@ -56,7 +56,8 @@ class Trained:
         code: What the user says of the run's own code.
         agent: With the settings that acting needs.
         model: Its network.
-        members: The weights, normalisers and floats of every member, on the host.
+        members: The weights, normalisers and floats of every member, on the host. Its seeds and
+            floats are those that all teams have in common.
         teams: All of the run's teams, by name.
     """
 
@@ -66,7 +67,7 @@ class Trained:
     code: Code
     agent: Agent
     model: Model
-    members: Member
+    members: TeamMember
     teams: Mapping[str, "Trained"] = dataclasses.field(default_factory=dict)
 
     @property
@@ -74,18 +75,35 @@ class Trained:
         return self.stored.teams[self.team]
 
     @property
-    def policies(self) -> tuple[Tree, Tree, Member]:
-        """The agent, the model and the members of the whole env, as `rollout_of` takes them."""
-        if self.team == SOLE_TEAM:
-            return self.agent, self.model, self.members
-        each = {**self.teams, self.team: self}.items()
-        learners: Tree = {name: x.members.learner for name, x in each}
-        agents, models = {name: x.agent for name, x in each}, {name: x.model for name, x in each}
-        return agents, models, self.members._replace(learner=learners)
+    def everyone(self) -> dict[str, "Trained"]:
+        """All of the run's teams, with this one as it is now."""
+        return {**self.teams, self.team: self}
+
+    @property
+    def as_team(self) -> Team:
+        return Team(
+            name=self.team,
+            number=list(self.stored.teams).index(self.team),
+            agent=self.agent,
+            model=self.model,
+            own_floats=(self.stored.options.team_settings or {}).get(self.team, {}),
+            learns=False,
+        )
+
+    @property
+    def all_teams(self) -> dict[str, Team]:
+        return {name: x.as_team for name, x in self.everyone.items()}
+
+    @property
+    def lineup(self) -> Lineup:
+        """Every member, with the weights of all teams."""
+        learners = {name: x.members.learner for name, x in self.everyone.items()}
+        return Lineup(self.members.seed, self.members.hyper, learners)
 
     def member(self, number: int) -> BoundMember:
         member = index_tree(self.members, weights.check_member(self.arrays, number))
-        agent, model = bind(self.agent, self.model, member)
+        member = member._replace(hyper=jax.device_get(self.as_team.floats(member.hyper)))
+        agent, model = self.as_team.bind(member)
         scalers, reward_scaler = jax.device_get((model.scalers, model.reward_scaler))
         model = dataclasses.replace(model, scalers=scalers, reward_scaler=reward_scaler)
         return BoundMember(agent, model, member.learner.params)
@@ -235,12 +253,11 @@ def _members(
     arrays: weights.Weights,
     params: Params,
     state: AgentState,
-) -> Member:
+) -> TeamMember:
     hyper, fields = nested(arrays, "hyper"), settings.describe(type(agent))
-    return Member.acting(
-        run.flags["seed"] + np.arange(len(arrays["step"])) % run.flags["num_seeds"],
-        {name: x for name, x in hyper.items() if name in fields or name.startswith(ENV_PREFIX)},
-        params,
-        filled(normalizers.shapes(agent, model.observation_space), MOMENTS, arrays),
-        state,
+    moments = filled(normalizers.shapes(agent, model.observation_space), MOMENTS, arrays)
+    return TeamMember(
+        seed=run.flags["seed"] + np.arange(len(arrays["step"])) % run.flags["num_seeds"],
+        hyper={n: x for n, x in hyper.items() if n in fields or n.startswith(ENV_PREFIX)},
+        learner=LearnerState.for_acting(params, moments, state),
     )

@@ -1,19 +1,23 @@
 """A policy's consecutive steps in one env, as arrays."""
 
+import dataclasses
+
 import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxrl_e2e.backend.rewrites import with_cpu_rewrites
 from jaxrl_e2e.core import spaces
-from jaxrl_e2e.core.types import Array, Tree
+from jaxrl_e2e.core.trees import index_tree
+from jaxrl_e2e.core.types import Array, Clock, EnvAction, Noise, Observation, Params, TimeStep
 from jaxrl_e2e.envs.wrappers import StandardEnv
 from jaxrl_e2e.evaluation import episodes
 from jaxrl_e2e.evaluation.acting import Acting, PolicyInput
 from jaxrl_e2e.evaluation.trained import Trained
-from jaxrl_e2e.program.members import index_tree
-from jaxrl_e2e.program.rollout import inputs_of
+from jaxrl_e2e.program.acting import rollout
+from jaxrl_e2e.program.acting.actors import Actor, Decision, draw_by_slot, inputs_of
+from jaxrl_e2e.program.acting.blocks import Blocks
+from jaxrl_e2e.program.state import ActorState, Lineup
 
 
 @chex.dataclass(frozen=True)
@@ -31,66 +35,93 @@ class Rollout:
         valid: With several agents, False for one that was not in the episode. Otherwise None.
     """
 
-    observation: Tree
-    action: Tree
-    reward: Tree
-    terminated: Tree
-    truncated: Tree
-    next_observation: Tree
-    action_mask: Tree
-    valid: Tree
+    observation: Observation
+    action: EnvAction
+    reward: np.ndarray
+    terminated: np.ndarray
+    truncated: np.ndarray
+    next_observation: Observation
+    action_mask: np.ndarray | None
+    valid: np.ndarray | None
+
+
+@dataclasses.dataclass(frozen=True)
+class _DeployedActor(Actor):
+    """One member as `policy.step` runs it: it stacks frames and repeats actions by itself."""
+
+    acting: Acting
+    params: Params
+    seed: Array
+    greedy: bool
+
+    def start(self, timestep: TimeStep) -> ActorState:
+        carry = jnp.zeros((*timestep.reward.shape, self.acting.carry_width), jnp.float32)
+        return ActorState(timestep, carry if carry.size else None)
+
+    def draw_noise(self, clock: Clock, slot_index: Array, length: int) -> Noise:
+        return draw_by_slot(lambda key: jax.random.split(key, length), self.seed, clock, slot_index)
+
+    def act(self, state: ActorState, noise: Noise) -> tuple[Decision, ActorState]:
+        inputs = index_tree(inputs_of(index_tree(state, 0)), 0)
+        carry = (
+            None if inputs.first is None else jnp.where(inputs.first[:, None], 0.0, inputs.memory)
+        )
+        given = PolicyInput(inputs.observation, inputs.action_mask, carry)
+        stepped = self.acting.step(self.params, given, None if self.greedy else noise[0, 0])
+        action, carry = index_tree(stepped, None)
+        return Decision(action), state._replace(memory=carry)
+
+    def to_env(self, action: Array) -> Array:
+        return action
 
 
 def collect(
     run: Trained, member: int, env: StandardEnv, steps: int, greedy: bool, seed: int
 ) -> Rollout:
-    """The policy repeats actions and stacks frames, so `env` must not. Resets are left out."""
-    acting, params = Acting.of(run, member), run.member(member).params
-    members = episodes.with_unused_seeds(index_tree(run.members, [member]), seed)
+    """The steps of the run's chosen team. Any others play with the same member's policies.
 
-    def step(carry: Tree, key: Array) -> tuple[Tree, Tree]:
-        (state, before, memory), keys = carry, jax.random.split(key)
-        observation, mask, _, _ = index_tree(inputs_of(before, None), 0)
-        memory = None if memory is None else jnp.where(before.first[:, None], 0.0, memory)
-        action, memory = acting.step(
-            params, PolicyInput(observation, mask, memory), None if greedy else keys[0]
-        )
-        state, after = env.step(state, action, keys[1:])
-        return (state, after, memory), (before, action, after)
+    The policies repeat actions and stack frames, so `env` must not. Resets are left out.
+    """
+    team = env.teams[run.team]
 
-    reset = jax.jit(
-        with_cpu_rewrites(lambda: episodes.start(env, members, jnp.zeros(1, jnp.int32)))
-    )
-    block = jax.jit(
-        with_cpu_rewrites(
-            lambda carry, key: jax.lax.scan(step, carry, jax.random.split(key, episodes.BLOCK))
-        )
-    )
-    memory = np.zeros((env.num_agents, acting.carry_width), np.float32)
-    parts: list[Tree] = []
-    carry, count = (*env.host.run_checked(reset), memory if memory.size else None), 0
-    while count < steps:
-        key = jax.random.fold_in(jax.random.key(members.seed[0]), len(parts))
-        carry, rows = env.host.run_checked(block, carry, key)
-        rows = jax.device_get(rows)
-        spaces.check_in_range(env.frame_space, index_tree(rows[0].observation, ~rows[0].done))
-        is_real = ~rows[0].done.all(1)
-        parts.append(index_tree(rows, is_real))
-        count += is_real.sum()
-    agent = 0 if env.num_agents == 1 else slice(None)
+    def actors(lineup: Lineup, env_index: Array) -> dict[str, Actor]:
+        return {
+            name: _DeployedActor(
+                acting=Acting.of(x, member),
+                params=lineup.learners[name].params,
+                seed=x.as_team.seed(lineup.seed),
+                greedy=greedy,
+            )
+            for name, x in run.everyone.items()
+        }
+
+    def summarize(played: rollout.Rollout[None]) -> tuple[TimeStep, Array]:
+        action = played.steps.teams[run.team].decision.action[:, 0]
+        return index_tree(played.timesteps(run.team), 0), action
+
+    lineup = episodes.with_unused_seeds(index_tree(run.lineup, [member]), seed)
+    blocks = Blocks(env, actors, summarize).play(lineup, np.zeros(1, np.int32))
+    parts: list[tuple[TimeStep, Array, TimeStep]] = []
+    while sum(len(action) for _, action, _ in parts) < steps:
+        timesteps, action = next(blocks)
+        before, after = index_tree(timesteps, slice(-1)), index_tree(timesteps, slice(1, None))
+        spaces.check_in_range(team.frame_space, index_tree(before.observation, ~before.done))
+        is_real = ~before.done if after.waiting is None else ~before.done & ~after.waiting
+        parts.append(index_tree((before, action, after), is_real.any(1)))
+    agent = 0 if team.num_agents == 1 else slice(None)
     before, action, after = jax.tree.map(lambda *x: np.concatenate(x)[:steps, agent], *parts)
-    observations = [
+    observation, next_observation = (
         x.observation["observation"] if run.stored.flags["agent_index"] else x.observation
         for x in (before, after)
-    ]
+    )
     fields = dict(
-        observation=observations[0],
-        action=spaces.as_host_action(env.action_space, action),
+        observation=observation,
+        action=spaces.as_host_action(team.action_space, action),
         reward=after.reward if after.score is None else after.score,
         terminated=after.terminated,
         truncated=after.truncated,
-        next_observation=observations[1],
+        next_observation=next_observation,
         action_mask=before.action_mask,
-        valid=None if env.num_agents == 1 else ~before.done,
+        valid=None if team.num_agents == 1 else ~before.done,
     )
     return Rollout(**fields)

@@ -2,19 +2,19 @@
 
 import math
 import os
-from collections.abc import Iterator
 from pathlib import Path
 
 import jax
 import numpy as np
 
 from jaxrl_e2e.core import spaces
-from jaxrl_e2e.core.types import Tree
+from jaxrl_e2e.core.trees import index_tree
+from jaxrl_e2e.core.types import EnvState, Observation
 from jaxrl_e2e.envs.wrappers import StandardEnv
 from jaxrl_e2e.evaluation import episodes
 from jaxrl_e2e.evaluation.trained import Trained
 from jaxrl_e2e.networks.images import channels_last, image_axes, image_side
-from jaxrl_e2e.program.members import index_tree
+from jaxrl_e2e.program.acting.blocks import BLOCK
 from jaxrl_e2e.storage import directory, files
 from jaxrl_e2e.system.errors import UsageError, require
 
@@ -38,26 +38,19 @@ def record(
     env: StandardEnv, run: Trained, member: int, greedy: bool, seed: int, steps: int, path: Path
 ) -> None:
     """The member's first episode of an evaluation with this seed."""
-    blocks: list[Tree] = []
+    states: list[EnvState] = []
+    observations: list[Observation] = []
+
+    def watch(of_env: EnvState, seen: Observation) -> None:
+        states.extend(index_tree(of_env, (step, 0)) for step in range(BLOCK))
+        observations.extend(index_tree(seen, (step, 0)) for step in range(BLOCK))
+
     env.host.start_recording()
-    agent, model, members = run.policies
-    player = episodes.Player(
-        env,
-        agent,
-        model,
-        greedy,
-        steps,
-        watch=lambda *block: blocks.append(jax.device_get(block)),
-    )
-    played = player.play(index_tree(members, [member]), 1, seed, 1)
-    length = min(int(played.lengths[0, 0]) + 1, len(blocks) * episodes.BLOCK)
-
-    def each(part: int) -> Iterator[Tree]:
-        for step in range(length):
-            block, row = divmod(step, episodes.BLOCK)
-            yield jax.tree.map(lambda x, row=row: x[row][0], blocks[block][part])
-
-    frames = env.frames(list(each(0))) or from_observations(env.scored, list(each(1)))
+    rules = episodes.Rules(greedy=greedy, max_steps=steps, width=1, watch=watch)
+    player = episodes.Player(env, run.all_teams, rules)
+    played = player.play(index_tree(run.lineup, [member]), episodes=1, seed=seed)
+    length = min(int(played.lengths[0, 0]) + 1, len(states))
+    frames = env.frames(states[:length]) or from_observations(env.scored, observations[:length])
     rate = env.frame_rate or (10 if len(frames[0]) < 32 else 30)  # Grid games are slower.
     write = _write_mp4 if path.suffix.lower() == ".mp4" else _write_gif
     with files.output("video", path) as partial:
@@ -67,7 +60,7 @@ def record(
     print(f"{path}: {who}, {length} frames, return {played.returns[0, 0]:.6g}{ending}\n")
 
 
-def from_observations(env: StandardEnv, observations: list[Tree]) -> list[np.ndarray]:
+def from_observations(env: StandardEnv, observations: list[Observation]) -> list[np.ndarray]:
     parts = spaces.leaves(env.observation_space)
     largest = max(range(len(parts)), key=lambda i: image_side(parts[i]))
     space = parts[largest]

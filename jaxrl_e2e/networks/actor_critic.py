@@ -8,8 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxrl_e2e import backend
-from jaxrl_e2e.core.trees import Observation, Params
-from jaxrl_e2e.core.types import Array, Inputs, Prediction
+from jaxrl_e2e.core.types import Array, Inputs, Observation, Params, Prediction
 from jaxrl_e2e.networks.heads import Head, linear
 from jaxrl_e2e.networks.torsos import Architecture, Torso
 

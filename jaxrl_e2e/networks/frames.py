@@ -3,8 +3,7 @@
 import jax.numpy as jnp
 
 from jaxrl_e2e.core import spaces
-from jaxrl_e2e.core.trees import Observation
-from jaxrl_e2e.core.types import Array
+from jaxrl_e2e.core.types import Array, Observation
 
 
 def push(

@@ -13,8 +13,17 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from jaxrl_e2e.core import spaces
-from jaxrl_e2e.core.trees import AgentState, Memory, Params, Target
-from jaxrl_e2e.core.types import Array, Clock, Inputs, Prediction
+from jaxrl_e2e.core.types import (
+    AgentState,
+    Array,
+    Clock,
+    Inputs,
+    Memory,
+    Params,
+    Prediction,
+    Target,
+)
+from jaxrl_e2e.networks import seats
 from jaxrl_e2e.networks.heads import Head
 from jaxrl_e2e.networks.images import input_divisor
 from jaxrl_e2e.networks.torsos import Architecture
@@ -140,9 +149,16 @@ class Model:
             *args: Further arguments, such as actions.
             method: The name of the module's method. Default: `__call__`.
         """
-        return self.network.apply(
-            {"params": params}, self.scale_inputs(inputs), *args, method=method
-        )
+
+        def network(inputs: Inputs) -> Any:
+            scaled = self.scale_inputs(inputs)
+            return self.network.apply({"params": params}, scaled, *args, method=method)
+
+        if inputs.seat is None:
+            return network(inputs)
+        if args or method:
+            raise ValueError("with a memory for each of two seats, only `model(...)` can be called")
+        return seats.unroll(network, inputs, self.initial_memory(inputs.seat.shape[1:]))
 
     def init(self, key: Array, inputs: Inputs) -> Params:
         """Newly initialised weights, from a random key and raw inputs of shape [T, N, ...]."""

@@ -3,28 +3,27 @@
 import jax
 import jax.numpy as jnp
 
-from jaxrl_e2e.core.types import Array
-from jaxrl_e2e.program.members import index_tree, select
-from jaxrl_e2e.program.moments import Moments
+from jaxrl_e2e.core.trees import index_tree, select
+from jaxrl_e2e.core.types import Array, Floats
 from jaxrl_e2e.program.state import LearnerState, State
+from jaxrl_e2e.program.statistics.moments import Moments
 
 
-def breed(
-    state: State, source: Array, averaged: Array, hyper: dict[str, Array], is_hosted: bool
-) -> State:
+def breed(state: State, source: Array, averaged: Array, hyper: Floats, is_hosted: bool) -> State:
     """Member i takes the place of member `source[i]`, but keeps its seed and its logs.
 
     If any are `averaged`, every member then gets their mean learner.
     """
-    members, copied = state.members, index_tree(state, source)
-    mean = members.map_learners(lambda learner: _mean(learner, averaged))
-    learner = select(averaged.any(), mean, copied.members.learner)
-    members = members._replace(
-        learner=learner, hyper=members.hyper | hyper, cause=jnp.zeros_like(members.cause)
-    )
-    # Host simulators stay where they are; only a diverged member's NaNs must go.
-    actors = jax.tree.map(_finite, state.actors) if is_hosted else copied.actors
-    return State(members, actors, copied.pending, copied.replay)
+    members, copied, teams = state.members, index_tree(state, source), {}
+    for name, team in copied.teams.items():
+        before = state.teams[name]
+        teams[name] = team._replace(
+            learner=select(averaged.any(), _mean(before.learner, averaged), team.learner),
+            # Host simulators stay where they are; only a diverged member's NaNs must go.
+            slots=jax.tree.map(_finite, before.slots) if is_hosted else team.slots,
+        )
+    members = members._replace(hyper=members.hyper | hyper, cause=jnp.zeros_like(members.cause))
+    return State(members, state.env if is_hosted else copied.env, teams)
 
 
 def _mean(learner: LearnerState, chosen: Array) -> LearnerState:

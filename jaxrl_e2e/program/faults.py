@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxrl_e2e.core import masks, spaces
-from jaxrl_e2e.core.types import Array, Env, TimeStep, Trajectory
+from jaxrl_e2e.core.types import Array, Env, TimeStep
 from jaxrl_e2e.system.errors import RunError
 
 NO_LEGAL_ACTION, OUT_OF_RANGE = "no_legal_action", "out_of_range"
@@ -13,16 +13,20 @@ FAULTS = NO_LEGAL_ACTION, OUT_OF_RANGE, LATE_REWARD, NOT_ZERO_SUM
 INFO_PREFIX = "fault/"  # Under it, an adapter's info reports a fault that only it can see.
 
 
-def find(
-    env: Env, trajectory: Trajectory, previous: TimeStep, results: TimeStep
-) -> dict[str, Array]:
-    """[T, N] Where each fault that this env could have has happened."""
-    valid = trajectory.valid
+def find(env: Env, previous: TimeStep, results: TimeStep, valid: Array) -> dict[str, Array]:
+    """[T, N] Where each fault that this env could have has happened.
+
+    Args:
+        env: One team's part.
+        previous: The timesteps before the steps.
+        results: The timesteps after them.
+        valid: The steps whose action counted.
+    """
     found = {NO_LEGAL_ACTION: jnp.zeros_like(valid)}
     if previous.action_mask is not None:
         is_empty = masks.leaves_no_choice(env.action_space, previous.action_mask)
         found[NO_LEGAL_ACTION] = valid & is_empty
-    observed = jax.tree.leaves(trajectory.inputs.observation)
+    observed = jax.tree.leaves(previous.observation)
     outside = [
         spaces.out_of_range(space, x).reshape(*valid.shape, -1).any(-1)
         for space, x in zip(spaces.leaves(env.observation_space), observed, strict=True)

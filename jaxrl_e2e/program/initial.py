@@ -1,85 +1,140 @@
 """The state with which a run starts."""
 
 import dataclasses
+from collections.abc import Mapping
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 
 from jaxrl_e2e import backend
-from jaxrl_e2e.agents import checks, optimizers
+from jaxrl_e2e.agents import checks
 from jaxrl_e2e.agents.base import PER_SLOT, Agent
+from jaxrl_e2e.agents.parts import optimizers
 from jaxrl_e2e.backend.mesh import MeshAxes
-from jaxrl_e2e.core.types import Array, ProgramEnv, TimeStep, Tree
+from jaxrl_e2e.core.program_env import ProgramEnv
+from jaxrl_e2e.core.spaces import AnyArray
+from jaxrl_e2e.core.trees import flatten, join_groups, unflatten
+from jaxrl_e2e.core.types import AgentState, Array, EnvState, Floats, Params, TimeStep
 from jaxrl_e2e.networks.model import Model
-from jaxrl_e2e.program import groups, normalizers, stagger
-from jaxrl_e2e.program.compensated import CompensatedSum
-from jaxrl_e2e.program.members import (
-    Stream,
-    env_params,
-    map_members,
-    member_key,
-    reset_keys,
-    unflatten,
-)
+from jaxrl_e2e.program.acting import stagger
+from jaxrl_e2e.program.acting.actors import PolicyActor, inputs_of
+from jaxrl_e2e.program.acting.teams import ByTeam, first_timesteps
+from jaxrl_e2e.program.members import Stream, env_params, map_members, member_key, reset_keys
 from jaxrl_e2e.program.metrics import EpisodeStats
-from jaxrl_e2e.program.rollout import inputs_of
-from jaxrl_e2e.program.state import Actors, LearnerState, Member
+from jaxrl_e2e.program.state import (
+    ActorState,
+    LearnerState,
+    Lineup,
+    Members,
+    Slots,
+    State,
+    TeamState,
+)
+from jaxrl_e2e.program.statistics import normalizers
+from jaxrl_e2e.program.statistics.compensated import CompensatedSum
+from jaxrl_e2e.program.team import Team
 
 
 class MemberSettings(NamedTuple):
     """[M] What tells members apart: each one's number in the run, its seed and its floats."""
 
-    number: Tree
-    seed: Tree
-    hyper: dict[str, Tree]
+    number: AnyArray
+    seed: AnyArray
+    hyper: dict[str, AnyArray]
 
 
-def first_episodes(
+def initial_state(
     env: ProgramEnv,
-    agent: Agent,
-    axes: MeshAxes,
-    members: MemberSettings,
+    teams: Mapping[str, Team],
+    settings: MemberSettings,
     update: Array,
-    env_groups: int = 1,
-) -> tuple[Tree, Tree]:
-    """The envs' state and `first_timestep`.
+    *,
+    axes: MeshAxes,
+    env_groups: int,
+    num_metrics: int,
+) -> State:
+    """One device's first state, still without replay buffers or pending rollouts.
 
-    Their seeds depend on `update`, so that a resumed host env gets new ones.
+    The envs' seeds depend on `update`, so that a resumed host env gets new ones.
     """
+    numbers, seed, hyper = jax.tree.map(jnp.asarray, tuple(settings))
+    num_envs, healthy = teams[env.scored_team].agent.num_envs, jnp.zeros(len(seed), jnp.int32)
+    sums = CompensatedSum.zeros((len(seed), num_metrics, 2))
+    members = Members(seed, hyper, cause=healthy, diverged_at=healthy, sums=sums)
 
-    def reset(index: Array) -> tuple[Tree, Tree]:
-        numbers = (members.number[:, None] * agent.num_envs + index).ravel()
-        keys, params = (
-            reset_keys(members.seed, update, index),
-            env_params(env, members.hyper, len(index)),
-        )
-        state, timestep = env.reset(keys, numbers, axes.local_devices, params)
+    def reset(index: Array) -> tuple[EnvState, TimeStep]:
+        in_run = (numbers[:, None] * num_envs + index).ravel()
+        keys, params = reset_keys(seed, update, index), env_params(env, hyper, len(index))
+        started = env.reset(keys, in_run, axes.local_devices, params)
         if env.staggers_starts:  # On a resume, on-device envs come from the checkpoint.
-            shares = numbers % agent.num_envs / agent.num_envs * (env.is_hosted | (update == 0))
-            keys = reset_keys(members.seed, update, index, Stream.STAGGER)
-            state, timestep = stagger.advance(env, (state, timestep), keys, shares)
-        return unflatten((state, env.first_timestep(timestep)), len(members.seed))
+            shares = in_run % num_envs / num_envs * (env.is_hosted | (update == 0))
+            keys = reset_keys(seed, update, index, Stream.STAGGER)
+            started = stagger.advance(env, started, keys, shares)
+        return unflatten(started, len(seed))
 
-    index = axes.local_indices(agent.num_envs)
-    return groups.join(*map(reset, jnp.split(index, env_groups)))
+    groups = jnp.split(axes.local_indices(num_envs), env_groups)
+    env_state, timestep = join_groups(*map(reset, groups))
+    firsts = first_timesteps(env, flatten(timestep), len(seed))
+    fresh = {name: _fresh_learner(x, members, firsts[name], axes) for name, x in teams.items()}
+    lineup = Lineup(seed, hyper, {name: learner for name, (learner, _) in fresh.items()})
+    actors = {name: PolicyActor(team, team.members(lineup)) for name, team in teams.items()}
+    states = {}
+    for name, actor in ByTeam.of(env, seed, actors).start(flatten(timestep)).items():
+        learner, per_slot = fresh[name]
+        slots = _first_slots(env.teams[name], actor, per_slot)
+        states[name] = TeamState(learner, slots, pending=None, replay=None)
+    return State(members, env_state, states)
 
 
-def initial_actors(env: ProgramEnv, model: Model, env_state: Tree, timestep: TimeStep) -> Actors:
-    """From the results of `first_episodes`."""
-    shape = timestep.reward.shape
-    stats, discounted_return = EpisodeStats.zeros(shape), jnp.zeros(shape, jnp.float32)
-    if env.staggers_starts:
-        is_new = timestep.first.reshape(shape[0], -1, env.num_agents).all(-1)
-        stats = stats._replace(is_partial=~is_new.repeat(env.num_agents, 1))
-        timestep = timestep._replace(first=~timestep.done)  # For a memory.
-    return Actors(env_state, timestep, model.initial_memory(shape), stats, discounted_return)
+def _first_slots(team: ProgramEnv, actor: ActorState, agent_state: AgentState) -> Slots:
+    timestep, shape = actor.timestep, actor.timestep.reward.shape
+    stats = EpisodeStats.zeros(shape)
+    if team.staggers_starts:
+        is_new = timestep.first.reshape(shape[0], -1, team.num_agents).all(-1)
+        stats = stats._replace(is_partial=~is_new.repeat(team.num_agents, 1))
+        actor = actor._replace(timestep=timestep._replace(first=~timestep.done))  # For a memory.
+    return Slots(actor, stats, jnp.zeros(shape, jnp.float32), agent_state)
 
 
-def state_shapes(agent: Agent, model: Model, floats: Tree) -> tuple[Tree, Tree]:
+def _fresh_learner(
+    team: Team, members: Members, timestep: TimeStep, axes: MeshAxes
+) -> tuple[LearnerState, AgentState]:
+    """New weights, with normalisers that start near the first observations; and slots' state."""
+    model = team.model
+
+    def one(seed: Array, hyper: Floats, timestep: TimeStep) -> tuple[LearnerState, AgentState]:
+        agent, slots = team.agent.with_floats(hyper), len(timestep.reward)
+        inputs = inputs_of(ActorState(timestep, model.initial_memory((slots,))))
+        key = jax.random.fold_in(jax.random.key(seed), int(Stream.WEIGHTS))
+        params = agent.init_params(dataclasses.replace(model, key=key), inputs)
+        params = agent.constrain(checks.params(agent, params))
+        keyed = dataclasses.replace(model, key=member_key(seed, Stream.STATE, 0))
+        state, per_slot = split_state(checks.state(agent, agent.init_state(keyed, params, inputs)))
+        learner = LearnerState(
+            params=params,
+            optimizer=optimizers.for_agent(agent, params).init(),
+            target=agent.init_target(params),
+            moments=normalizers.init(
+                agent, model.observation_space, timestep.observation, axes.psum
+            ),
+            state=state,
+            rate_factor=jnp.float32(1) if agent.lr_schedule == "adaptive" else None,
+        )
+        per_slot = jax.tree.map(lambda x: jnp.broadcast_to(x, (slots, *x.shape)), per_slot)
+        return checks.strongly_typed(learner), per_slot
+
+    in_turn = backend.tuning_for(model.architecture.platform).initializes_in_turn
+    seed, hyper = team.seed(members.seed), team.floats(members.hyper)
+    return map_members(one, seed, hyper, timestep, in_turn=in_turn)
+
+
+def state_shapes(
+    agent: Agent, model: Model, floats: Mapping[str, object]
+) -> tuple[Params, AgentState]:
     """The shapes of one member's weights, and of its `LearnerState.state`."""
 
-    def make(floats: Tree) -> tuple[Tree, Tree]:
+    def make(floats: Floats) -> tuple[Params, AgentState]:
         bound, keyed = agent.with_floats(floats), dataclasses.replace(model, key=jax.random.key(0))
         params = bound.init_params(keyed, model.example_inputs())
         state = bound.init_state(keyed, params, model.example_inputs())
@@ -88,45 +143,6 @@ def state_shapes(agent: Agent, model: Model, floats: Tree) -> tuple[Tree, Tree]:
     return jax.eval_shape(make, floats)
 
 
-def split_state(state: dict[str, Tree]) -> tuple[Tree, Tree]:
-    """An agent's state as `LearnerState` and `Actors` hold it."""
+def split_state(state: dict[str, AgentState]) -> tuple[AgentState, AgentState]:
+    """An agent's state in two parts: that of `LearnerState`, and that of `Slots`."""
     return {name: x for name, x in state.items() if name != PER_SLOT} or None, state.get(PER_SLOT)
-
-
-def initial_members(
-    agent: Agent,
-    model: Model,
-    axes: MeshAxes,
-    members: MemberSettings,
-    actors: Actors,
-    num_metrics: int,
-) -> tuple[Member, Actors]:
-    """Fresh weights, normalisers that start near the first observations, and the agent's state."""
-
-    def one(seed: Array, hyper: dict[str, Array], timestep: TimeStep, memory: Tree) -> Tree:
-        bound, inputs = agent.with_floats(hyper), inputs_of(timestep, memory)
-        key = jax.random.fold_in(jax.random.key(seed), int(Stream.WEIGHTS))
-        params = bound.init_params(dataclasses.replace(model, key=key), inputs)
-        params = bound.constrain(checks.params(bound, params))
-        keyed = dataclasses.replace(model, key=member_key(seed, Stream.STATE, 0))
-        state, per_slot = split_state(checks.state(bound, bound.init_state(keyed, params, inputs)))
-        learner = LearnerState(
-            params=params,
-            optimizer=optimizers.for_agent(bound, params).init(),
-            target=bound.init_target(params),
-            moments=normalizers.init(
-                bound, model.observation_space, timestep.observation, axes.psum
-            ),
-            state=state,
-            rate_factor=jnp.float32(1) if agent.lr_schedule == "adaptive" else None,
-        )
-        sums, slots = CompensatedSum.zeros((num_metrics, 2)), len(timestep.reward)
-        per_slot = jax.tree.map(lambda x: jnp.broadcast_to(x, (slots, *x.shape)), per_slot)
-        return Member(
-            seed, hyper, checks.strongly_typed(learner), jnp.int32(0), jnp.int32(0), sums
-        ), per_slot
-
-    in_turn = backend.tuning_for(model.architecture.platform).initializes_in_turn
-    arguments = members.seed, members.hyper, actors.timestep, actors.memory
-    started, per_slot = map_members(one, *arguments, in_turn=in_turn)
-    return started, actors._replace(agent_state=per_slot)

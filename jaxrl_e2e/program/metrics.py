@@ -1,17 +1,22 @@
 """The episode metrics of a rollout. Each metric is a sum and a weight, so spans add up exactly."""
 
+from collections.abc import Mapping
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 
-from jaxrl_e2e.core.types import Array
-from jaxrl_e2e.program.compensated import CompensatedSum
+from jaxrl_e2e.core.types import SOLE_TEAM, Array
+from jaxrl_e2e.program.faults import FAULTS
+from jaxrl_e2e.program.statistics.compensated import CompensatedSum
 
+LEARNING_RATE = "learning_rate"
 ACHIEVEMENT = "achievement/"  # Starts a column: the percentage of episodes that reached one.
 
 
 def team_column(team: str, metric: str) -> str:
-    return f"team/{team}/{metric}"
+    """The name under which a team's metric is logged. All teams' faults are counted together."""
+    return metric if team == SOLE_TEAM or metric in FAULTS else f"team/{team}/{metric}"
 
 
 class Mean(NamedTuple):
@@ -22,6 +27,16 @@ class Mean(NamedTuple):
 
 
 Metrics = dict[str, Mean]
+
+
+def of_all_teams(by_team: Mapping[str, Metrics], scored_team: str) -> Metrics:
+    """Each team's metrics under its columns, and the scored team's also under their plain names."""
+    columns: Metrics = {}
+    for team, metrics in by_team.items():
+        for name, x in metrics.items():
+            column = team_column(team, name)
+            columns[column] = jax.tree.map(jnp.add, columns[column], x) if column in columns else x
+    return by_team[scored_team] | columns
 
 
 class Outcomes(NamedTuple):

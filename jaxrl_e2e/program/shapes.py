@@ -6,37 +6,41 @@ That finds what the state must hold, and reports mistakes in users' code before 
 import dataclasses
 import math
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Mapping
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.extend import core
 
-from jaxrl_e2e.agents import checks, optimizers, registry
-from jaxrl_e2e.agents.base import Agent
+from jaxrl_e2e.agents import checks, registry
+from jaxrl_e2e.agents.parts import optimizers
 from jaxrl_e2e.backend.analysis import costs
 from jaxrl_e2e.backend.analysis.costs import Costs
 from jaxrl_e2e.backend.mesh import MeshAxes
 from jaxrl_e2e.core import schedules
-from jaxrl_e2e.core.types import Clock, Minibatches, ProgramEnv, Trajectory, Tree
-from jaxrl_e2e.networks.model import Model
-from jaxrl_e2e.program import learner, metrics
-from jaxrl_e2e.program.initial import (
-    MemberSettings,
-    first_episodes,
-    initial_actors,
-    initial_members,
-)
-from jaxrl_e2e.program.members import bind, index_tree
-from jaxrl_e2e.program.prepare import Kept, prepare
-from jaxrl_e2e.program.rollout import Rollout, RolloutCarry, inputs_of
+from jaxrl_e2e.core.program_env import ProgramEnv
+from jaxrl_e2e.core.trees import index_tree
+from jaxrl_e2e.core.types import Clock, Minibatches, Params, ReplayBuffer, Trajectory
+from jaxrl_e2e.program.acting.actors import PolicyActor, inputs_of
+from jaxrl_e2e.program.acting.rollout import Rollout, rollout
+from jaxrl_e2e.program.acting.steppers import Carry, stepper_for
+from jaxrl_e2e.program.acting.teams import ByTeam
+from jaxrl_e2e.program.initial import MemberSettings, initial_state
+from jaxrl_e2e.program.learning import gradient_step
+from jaxrl_e2e.program.learning.gradient_step import GradientStep, Layout, LearnerCarry
+from jaxrl_e2e.program.learning.prepare import add_to_replay, prepare
+from jaxrl_e2e.program.metrics import LEARNING_RATE, Outcomes, episode_metrics, team_column
+from jaxrl_e2e.program.state import ActorState, Lineup, State
+from jaxrl_e2e.program.team import Team
 from jaxrl_e2e.system import usercode
 from jaxrl_e2e.system.errors import UsageError
 
-_RESERVED = {"member", "step", "seconds", "episodes", "learning_rate", "grad_norm"}
+_Result = TypeVar("_Result")
+_RESERVED = {"member", "step", "seconds", "episodes", LEARNING_RATE, "grad_norm"}
 _RESERVED |= {"eval_return", "diverged", "steps_per_second", "frames_per_second"}
-_RESERVED |= {"env_seconds", "act_seconds", "learn_seconds", learner.STEPS_TAKEN}
+_RESERVED |= {"env_seconds", "act_seconds", "learn_seconds", gradient_step.STEPS_TAKEN}
 _ON_NONE = (
     "\nSome values may be None: inputs.action_mask if the env has none (head.arrange takes that), "
     "model.target without init_target, and in `act` the target and the clock (`noise` has that)."
@@ -44,27 +48,27 @@ _ON_NONE = (
 
 
 @dataclasses.dataclass(frozen=True)
-class Shapes:
-    """The shapes and dtypes of one member with all of its envs.
+class TeamShapes:
+    """The shapes and dtypes of one team of one member, with all of its envs.
 
     Attributes:
         params: Its weights.
         trajectory: One rollout.
-        replay: Its replay, if it has one.
+        replay: Its replay buffer, if it has one.
         minibatches: Those of one update.
         diagnostics: The names that the loss reports, itself among them, in the learner's order.
-        metrics: The names of the rows of `Member.sums`.
-        rollout_costs: Those of one rollout.
+        episode_metrics: The names of the metrics of its episodes.
+        learning_metrics: The names of the metrics of its learning.
         loss_costs: Those of one minibatch's loss, without its gradient.
     """
 
-    params: Tree
+    params: Params
     trajectory: Trajectory
-    replay: Tree
+    replay: ReplayBuffer
     minibatches: Minibatches
     diagnostics: list[str]
-    metrics: list[str]
-    rollout_costs: Costs
+    episode_metrics: list[str]
+    learning_metrics: list[str]
     loss_costs: Costs
 
     @property
@@ -92,71 +96,39 @@ class Shapes:
         )
 
 
-def nbytes(tree: Tree) -> int:
+@dataclasses.dataclass(frozen=True)
+class Shapes:
+    """What tracing has shown of one member.
+
+    Attributes:
+        teams: By name.
+        scored: The team whose returns are the run's.
+        metrics: The names of the rows of `Members.sums`.
+        rollout_costs: Those of one rollout.
+    """
+
+    teams: dict[str, TeamShapes]
+    scored: TeamShapes
+    metrics: list[str]
+    rollout_costs: Costs
+
+
+def nbytes(tree: object) -> int:
     """The size of a tree of arrays, or of their shapes."""
     return sum(math.prod(x.shape) * x.dtype.itemsize for x in jax.tree.leaves(tree))
 
 
-def infer_shapes(env: ProgramEnv, agent: Agent, model: Model, floats: list[str]) -> Shapes:
+def abstract(tree: _Result) -> _Result:
+    """Only the shapes and dtypes."""
+    return jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), tree)
+
+
+def infer_shapes(env: ProgramEnv, teams: Mapping[str, Team], floats: Collection[str]) -> Shapes:
     """`floats` names those of a member."""
-    episode_names: list[str] = []
-    loss_names: list[str] = []
-    prepare_names: list[str] = []
-
-    counted: list[Costs] = []
-
-    def counting(function: Callable[[], Tree]) -> Tree:
-        traced, results = jax.make_jaxpr(function, return_shape=True)()
-        counted.append(costs.of_jaxpr(traced.jaxpr))
-        return jax.tree.unflatten(jax.tree.structure(results), core.jaxpr_as_fun(traced)())
-
-    def trace(settings: MemberSettings) -> Tree:
-        axes, clock = MeshAxes(), Clock(jnp.int32(0), *jnp.zeros(3, jnp.float32))
-        actors = initial_actors(
-            env, model, *first_episodes(env, agent, axes, settings, clock.update)
-        )
-        members, actors = initial_members(agent, model, axes, settings, actors, num_metrics=0)
-        member, first = index_tree((members, actors), 0)
-        if registry.has_own_network(type(agent)):
-            inputs = inputs_of(first.timestep, first.memory)
-            checks.prediction(
-                agent, bind(agent, model, member)[1](member.learner.params, inputs), inputs
-            )
-        rollout = Rollout(env, agent, model, members, in_turn=False)
-        randomness = rollout.draw_randomness(clock, axes.local_indices(agent.num_envs))
-        _, trajectory, outcomes = counting(
-            lambda: rollout.collect(RolloutCarry.of(actors), randomness)
-        )
-        trajectory, outcomes = index_tree((trajectory, outcomes), 0)
-        episode_names.extend(metrics.episode_metrics(first.episode_stats, outcomes)[1])
-
-        bound = agent.with_floats(member.hyper)
-        replay = bound.update_replay(bound.init_replay(trajectory), trajectory, clock)
-        kept = Kept(first.discounted_return, first.agent_state)
-        _, member, _, minibatches, diagnostics = prepare(
-            agent, model, axes, clock, member, trajectory, kept, replay
-        )
-        prepare_names.extend(diagnostics)
-
-        (bound, bound_model), (data, indices) = bind(agent, model, member), minibatches
-        bound_model = dataclasses.replace(bound_model, key=jax.random.key(0))
-        layout = learner.Layout(
-            axes, trajectory.valid.shape[1], len(indices), loss_names, indices.shape[1]
-        )
-        step = learner.GradientStep(bound, bound_model, member.learner, data, clock, layout)
-        batch, params = jax.tree.map(lambda x: x[:, indices[0]], data), member.learner.params
-        carry = learner.LearnerCarry.start(bound, member.learner, 0)
-        loss_names.extend(counting(lambda: step.loss(carry, params, batch, indices[0])))
-        if type(agent) not in registry.AGENTS.values() or not optimizers.is_built_in(agent):
-            step.run(
-                learner.LearnerCarry.start(bound, member.learner, len(loss_names)), indices[:1]
-            )
-        return params, trajectory, replay, minibatches
-
-    zero = np.zeros(1, np.int32)
+    zero, found = np.zeros(1, np.int32), []
+    settings = MemberSettings(zero, zero, dict.fromkeys(floats, np.zeros(1, np.float32)))
     try:
-        settings = MemberSettings(zero, zero, dict.fromkeys(floats, np.zeros(1, np.float32)))
-        params, trajectory, replay, minibatches = jax.eval_shape(trace, settings)
+        jax.eval_shape(lambda settings: found.append(_trace(env, teams, settings)), settings)
     except UsageError:
         raise
     except jax.errors.ConcretizationTypeError as error:
@@ -166,14 +138,104 @@ def infer_shapes(env: ProgramEnv, agent: Agent, model: Model, floats: list[str])
         ) from error
     except (Exception, SystemExit) as error:
         raise UsageError(f"The env, agent or network cannot run: {_describe(error)}") from error
-    agent_names = loss_names + prepare_names
-    scheduled = [n for n in schedules.scheduled(settings.hyper) if n != "learning_rate"]
-    for name in agent_names:
-        if name in (*_RESERVED, *episode_names, *scheduled) or agent_names.count(name) > 1:
-            raise UsageError(f"The diagnostic '{name}' is already a column of the logs. Rename it.")
-    names = [*episode_names, "learning_rate", *scheduled, *agent_names, "grad_norm"]
-    names += [learner.STEPS_TAKEN] if learner.stops_early(agent) else []
-    return Shapes(params, trajectory, replay, minibatches, loss_names, names, *counted)
+    return found[0]
+
+
+def _trace(env: ProgramEnv, teams: Mapping[str, Team], settings: MemberSettings) -> Shapes:
+    clock, agent = Clock(jnp.int32(0), *jnp.zeros(3, jnp.float32)), teams[env.scored_team].agent
+    state = initial_state(
+        env, teams, settings, clock.update, axes=MeshAxes(), env_groups=1, num_metrics=0
+    )
+    for team in teams.values():
+        _check_prediction(team, state)
+    actors = {name: PolicyActor(team, team.members(state.lineup)) for name, team in teams.items()}
+    actor = ByTeam.of(env, state.members.seed, actors)
+    randomness = actor.draw_randomness(clock, jnp.arange(agent.num_envs), agent.rollout_length or 0)
+
+    def collect() -> dict[str, tuple[Trajectory, Outcomes]]:
+        played: Rollout[None] = rollout(stepper_for(env), actor, Carry.of(state), randomness)
+        return {name: (played.trajectory(name), played.outcomes(name)) for name in teams}
+
+    collected, rollout_costs = _with_costs(collect)
+    each = {name: _trace_team(x, state, *collected[name], clock) for name, x in teams.items()}
+    scored = each[env.scored_team]
+    scheduled = [name for name in schedules.scheduled(settings.hyper) if name != LEARNING_RATE]
+    if clashes := set(scheduled) & set(scored.learning_metrics):
+        raise _name_is_taken(clashes.pop())
+    names = [*scored.episode_metrics, LEARNING_RATE, *scheduled, *scored.learning_metrics]
+    for name, shapes in each.items():
+        own = shapes.episode_metrics + (shapes.learning_metrics if teams[name].learns else [])
+        names += [team_column(name, metric) for metric in own]
+    return Shapes(each, scored, list(dict.fromkeys(names)), rollout_costs)
+
+
+def _check_prediction(team: Team, state: State) -> None:
+    """A user's network is called by itself first, for a clearer message than from inside `act`."""
+    if registry.has_own_network(type(team.agent)):
+        member, slots = index_tree((team.members(state.lineup), state.teams[team.name].slots), 0)
+        timestep = slots.actor.timestep
+        inputs = inputs_of(ActorState(timestep, team.model.initial_memory(timestep.reward.shape)))
+        checks.prediction(team.agent, team.bind(member)[1](member.learner.params, inputs), inputs)
+
+
+def _trace_team(
+    team: Team, state: State, trajectory: Trajectory, outcomes: Outcomes, clock: Clock
+) -> TeamShapes:
+    learner, slots, _, _ = state.teams[team.name]
+    members = team.members(Lineup(state.members.seed, state.members.hyper, {team.name: learner}))
+    _, episodes = episode_metrics(*index_tree((slots.episode_stats, outcomes), 0))
+    agent = team.agent.with_floats(index_tree(members.hyper, 0))
+    replay = index_tree(agent.init_replay(index_tree(trajectory, 0)), None)
+    replay = add_to_replay(team, members, replay, trajectory, clock)
+    prepared = prepare(team, members, slots, trajectory, replay, clock=clock, axes=MeshAxes())
+    prepared = index_tree(prepared, 0)
+
+    member, (data, indices) = prepared.members, prepared.minibatches
+    agent, model = team.bind(member)
+    layout = Layout(
+        axes=MeshAxes(),
+        total_slots=trajectory.valid.shape[2],
+        steps_per_update=len(indices),
+        diagnostics=[],
+        slice_width=indices.shape[1],
+    )
+    model = dataclasses.replace(model, key=jax.random.key(0))
+    step = GradientStep(agent, model, member.learner, data, clock, layout)
+    batch, params = index_tree(data, (slice(None), indices[0])), member.learner.params
+    carry = LearnerCarry.start(agent, member.learner, 0)
+    losses, loss_costs = _with_costs(lambda: step.loss(carry, params, batch, indices[0]))
+    if type(agent) not in registry.AGENTS.values() or not optimizers.is_built_in(agent):
+        step = dataclasses.replace(step, layout=layout._replace(diagnostics=list(losses)))
+        step.run(LearnerCarry.start(agent, member.learner, len(losses)), indices[:1])
+
+    names = [*losses, *prepared.diagnostics]
+    for name in names:
+        if name in (*_RESERVED, *episodes) or names.count(name) > 1:
+            raise _name_is_taken(name)
+    names += [
+        "grad_norm",
+        *([gradient_step.STEPS_TAKEN] if gradient_step.stops_early(agent) else []),
+    ]
+    return TeamShapes(
+        params=abstract(params),
+        trajectory=abstract(index_tree(trajectory, 0)),
+        replay=abstract(index_tree(replay, 0)),
+        minibatches=abstract(prepared.minibatches),
+        diagnostics=list(losses),
+        episode_metrics=list(episodes),
+        learning_metrics=names,
+        loss_costs=loss_costs,
+    )
+
+
+def _with_costs(function: Callable[[], _Result]) -> tuple[_Result, Costs]:
+    traced, shapes = jax.make_jaxpr(function, return_shape=True)()
+    result = jax.tree.unflatten(jax.tree.structure(shapes), core.jaxpr_as_fun(traced)())
+    return result, costs.of_jaxpr(traced.jaxpr)
+
+
+def _name_is_taken(name: str) -> UsageError:
+    return UsageError(f"The diagnostic '{name}' is already a column of the logs. Rename it.")
 
 
 def _describe(error: BaseException) -> str:

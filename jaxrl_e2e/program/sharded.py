@@ -2,21 +2,24 @@
 
 import concurrent.futures
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import numpy as np
 from jax import lax
 from jax.sharding import Mesh, NamedSharding
+from jax.typing import ArrayLike
 
 from jaxrl_e2e import backend
 from jaxrl_e2e.backend import cluster
 from jaxrl_e2e.backend.rewrites import with_cpu_rewrites
 from jaxrl_e2e.core.schedules import Timeline
-from jaxrl_e2e.core.types import Tree
 from jaxrl_e2e.program.initial import MemberSettings
-from jaxrl_e2e.program.state import BY_MEMBER, PARTITION, REPLICATED, State
+from jaxrl_e2e.program.shapes import abstract
+from jaxrl_e2e.program.state import BY_MEMBER, REPLICATED, State, partition
 from jaxrl_e2e.program.update import Update
+
+_Tree = TypeVar("_Tree")
 
 
 class Chunk(NamedTuple):
@@ -29,10 +32,10 @@ class Chunk(NamedTuple):
         clears_sums: Whether the metric sums have been logged, and so start again from zero.
     """
 
-    start: Tree
-    stop: Tree
+    start: ArrayLike
+    stop: ArrayLike
     timeline: Timeline
-    clears_sums: Tree
+    clears_sums: ArrayLike
 
     @classmethod
     def of(cls, start: int, stop: int, timeline: Timeline, clears_sums: bool = False) -> "Chunk":
@@ -51,12 +54,13 @@ class ShardedProgram:
     def __init__(self, update: Update, mesh: Mesh, members: MemberSettings):
         self.update, self.mesh, self._members = update, mesh, abstract(members)
         self.device: jax.Device = mesh.devices.flat[0]
+        self.partition = partition(update.teams)
         self._init = self.shard(update.init, (BY_MEMBER, REPLICATED))
         self._executables: dict[str, jax.stages.Compiled] = {}
         self._traced: jax.stages.Traced | None = None
 
     def shard(
-        self, f: Callable[..., State], specs: Tree, donate: bool = False
+        self, f: Callable[..., State], specs: tuple[object, ...], donate: bool = False
     ) -> jax.stages.Wrapped:
         """A function that returns one device's part of a state, as a jitted one on the mesh."""
         # check_vma would reject envs and callbacks, and sum gradients a second time.
@@ -64,28 +68,28 @@ class ShardedProgram:
             with_cpu_rewrites(f),
             mesh=self.mesh,
             in_specs=specs,
-            out_specs=PARTITION,
+            out_specs=self.partition,
             check_vma=False,
         )
         return jax.jit(
             mapped,
             in_shardings=self.shardings(specs),
-            out_shardings=self.shardings(PARTITION),
+            out_shardings=self.shardings(self.partition),
             donate_argnums=(0,) if donate else (),
             compiler_options=self.update.perf.compiler_options,
         )
 
-    def shardings(self, specs: Tree) -> Tree:
+    def shardings(self, specs: object) -> Any:
         return jax.tree.map(lambda spec: NamedSharding(self.mesh, spec), specs)
 
-    def put_by_member(self, tree: Tree) -> Tree:
+    def put_by_member(self, tree: _Tree) -> _Tree:
         """Arrays [M, ...] that every process knows, on the devices of their members."""
         return jax.tree.map(lambda x: cluster.put(x, self.shardings(BY_MEMBER)), tree)
 
     def trace_chunk(self, state: State | None = None) -> jax.stages.Traced:
         """`state` has the state's shapes, if they are already known."""
         if self._traced is None:
-            chunk = self.shard(self._run_chunk, (PARTITION, REPLICATED), donate=True)
+            chunk = self.shard(self._run_chunk, (self.partition, REPLICATED), donate=True)
             self._traced = chunk.trace(
                 *abstract((state or self.state_shapes(), Chunk.of(0, 0, Timeline(1, 1))))
             )
@@ -122,8 +126,3 @@ class ShardedProgram:
             return self.update(state, self.update.clock(update, chunk.timeline))
 
         return lax.fori_loop(chunk.start, chunk.stop, body, state.clear_sums(chunk.clears_sums))
-
-
-def abstract(tree: Tree) -> Tree:
-    """Only the shapes and dtypes."""
-    return jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), tree)

@@ -5,6 +5,7 @@ rename a field, change only its key here. Other trees, such as weights, are name
 """
 
 import functools
+import re
 import urllib.parse
 from collections.abc import Mapping
 from typing import Any, TypeAlias, TypeVar
@@ -13,11 +14,21 @@ import jax
 import jax.numpy as jnp
 
 from jaxrl_e2e.agents.parts.replay import Frames, Replay
-from jaxrl_e2e.core.types import Inputs, Prediction, TimeStep, Trajectory
-from jaxrl_e2e.program.compensated import CompensatedSum
+from jaxrl_e2e.core.types import SOLE_TEAM, Inputs, Prediction, TimeStep, Trajectory
 from jaxrl_e2e.program.metrics import EpisodeStats
-from jaxrl_e2e.program.moments import Moments
-from jaxrl_e2e.program.state import Actors, LearnerState
+from jaxrl_e2e.program.state import (
+    ActorState,
+    LastDecision,
+    LearnerState,
+    Lineup,
+    Members,
+    OtherPlayer,
+    Slots,
+    State,
+    TeamState,
+)
+from jaxrl_e2e.program.statistics.compensated import CompensatedSum
+from jaxrl_e2e.program.statistics.moments import Moments
 
 Leaf: TypeAlias = Any  # An array on the host or on devices, or only its shape and dtype.
 Arrays: TypeAlias = dict[str, Leaf]  # By stored name.
@@ -30,30 +41,34 @@ def _fields(same: str, **renamed: str) -> dict[str, str]:
     return {name: name for name in same.split()} | renamed
 
 
-# The stored name of each field of each of the state's named tuples.
+# The stored name of each field of each of the state's named tuples. "" adds nothing to a name.
 STORED_NAMES: dict[type, dict[str, str]] = {
     LearnerState: _fields("params optimizer target moments state rate_factor"),
     Moments: _fields("samples mean variance largest"),
     CompensatedSum: _fields("high low"),
-    Actors: _fields(
-        "env timestep memory agent_state held",
-        episode_stats="games",
-        discounted_return="discounted",
-    ),
+    State: dict(members="", env="actors.env", teams=""),
+    Members: _fields("seed hyper sums", cause="health.cause", diverged_at="health.diverged_at"),
+    Lineup: _fields("seed hyper opponent", learners="learner"),
+    TeamState: _fields("learner pending replay", slots="actors"),
+    Slots: _fields("agent_state", actor="", episode_stats="games", discounted_return="discounted"),
+    ActorState: _fields("timestep memory other_player", last_decision="held"),
+    LastDecision: dict(action="0", record="1", memory="2"),
+    OtherPlayer: _fields("observation has_moved"),
     EpisodeStats: _fields("score length is_partial"),
     TimeStep: _fields(
         "observation reward terminated truncated first action_mask score game_over info "
         "player waiting"
     ),
     Trajectory: _fields("inputs action record reward terminated valid final sign"),
-    Inputs: _fields("observation action_mask first memory"),
+    Inputs: _fields("observation action_mask first memory seat"),
     Prediction: _fields("logits value memory"),
     Replay: _fields("frames action reward terminated valid sign final"),
     Frames: _fields("newest history action_mask"),
 }
+_BY_TEAM = {(State, "teams"), (Lineup, "learners")}
 
 
-def named(tree: object, prefix: str) -> Arrays:
+def named(tree: object, prefix: str = "") -> Arrays:
     """The leaves of a tree in order, by stored name."""
     arrays: Arrays = {}
     for path, node in jax.tree.leaves_with_path(tree, is_leaf=lambda x: type(x) in STORED_NAMES):
@@ -61,12 +76,29 @@ def named(tree: object, prefix: str) -> Arrays:
             urllib.parse.quote(jax.tree_util.keystr((key,), simple=True), safe="") for key in path
         )
         name = ".".join([prefix, *(key.replace(".", "%2E") for key in keys)])
-        if type(node) in STORED_NAMES:
-            for field, child in node._asdict().items():
-                arrays |= named(child, f"{name}.{STORED_NAMES[type(node)][field]}")
-        else:
+        if type(node) not in STORED_NAMES:
             arrays[name] = node
+            continue
+        for field, child in node._asdict().items():
+            stored = STORED_NAMES[type(node)][field]
+            if (type(node), field) in _BY_TEAM:
+                for team in sorted(child):
+                    of_team = named(child[team], stored)
+                    arrays |= {_within(name, name_in_run(n, team)): x for n, x in of_team.items()}
+            else:
+                arrays |= named(child, _within(name, stored))
     return arrays
+
+
+def name_in_run(name: str, team: str) -> str:
+    """A team's array is named as a sole team's, with the team after the part of the state."""
+    if team == SOLE_TEAM:
+        return name
+    return re.sub(r"^(actors\.\w+|\w+)", rf"\1.{team}", name)
+
+
+def _within(prefix: str, name: str) -> str:
+    return ".".join(filter(None, [prefix, name]))
 
 
 def nested(arrays: Mapping[str, Leaf], prefix: str) -> dict[str, Any]:
@@ -79,7 +111,7 @@ def nested(arrays: Mapping[str, Leaf], prefix: str) -> dict[str, Any]:
     return tree
 
 
-def storable(tree: object, prefix: str) -> Arrays:
+def storable(tree: object, prefix: str = "") -> Arrays:
     """A tree's leaves by stored name, for orbax, which takes no typed keys and no empty arrays."""
     leaves = named(tree, prefix).items()
     return {name: jax.random.key_data(x) if _is_key(x) else x for name, x in leaves if x.size}

@@ -3,7 +3,7 @@
 import numpy as np
 
 from jaxrl_e2e.backend import cluster
-from jaxrl_e2e.core.types import Host
+from jaxrl_e2e.core.program_env import Host
 from jaxrl_e2e.storage.array_names import Arrays
 from jaxrl_e2e.storage.checkpoints import Checkpoint
 from jaxrl_e2e.system import usercode

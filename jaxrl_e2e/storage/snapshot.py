@@ -15,51 +15,42 @@ from jaxrl_e2e.storage.checkpoints import Checkpoint
 from jaxrl_e2e.system.errors import UsageError
 from jaxrl_e2e.system.streams import warn
 
+ACTORS = "actors"  # The first word of the names of the envs' state and of the slots.
 _IF_DROPPED = {
-    "actors": "The saved env states no longer fit the env, so the envs start new episodes.",
+    ACTORS: "The saved env states no longer fit the env, so the envs start new episodes.",
     "pending": "The saved rollout no longer fits the env or agent, so one update learns nothing.",
     "replay": "The saved replay no longer fits the env, so it starts empty.",
 }
 
 
-def _parts(state: State) -> dict[str, Any]:
-    """The parts that are saved, by the first word of their names. Seeds come from the config."""
-    members = state.members
-    return {
-        "learner": members.learner,
-        "hyper": members.hyper,
-        "health": {"cause": members.cause, "diverged_at": members.diverged_at},
-        "sums": members.sums,
-        "actors": state.actors,
-        "pending": state.pending,
-        "replay": state.replay,
-    }
+def _part(name: str) -> str:
+    return name.partition(".")[0]
 
 
 def arrays_of(state: State, has_envs: bool = True) -> Arrays:
     """What a checkpoint holds of a state. Without its envs' states, the actors are of no use."""
-    arrays: Arrays = {}
-    for prefix, part in _parts(state).items():
-        arrays |= storable(part, prefix) if has_envs or prefix != "actors" else {}
-    return arrays
+    left_out = {"seed"} if has_envs else {"seed", ACTORS}  # Seeds come from the config.
+    return {name: x for name, x in storable(state).items() if _part(name) not in left_out}
 
 
-def restore(fresh: State, checkpoint: Checkpoint, metrics: list[str], keeps_actors: bool) -> State:
-    """A fresh state overlaid with every part of the checkpoint that still fits.
+def restore(
+    fresh: State, checkpoint: Checkpoint, metrics: list[str], keeps_actors: bool
+) -> tuple[State, bool]:
+    """A fresh state overlaid with all parts of the checkpoint that fit, and whether its actors do.
 
     The arrays that are replaced are deleted first, or a state of over half of a device's memory
     could not be resumed. With `keeps_actors`, the fresh ones of those stay usable.
     """
-    parts = _parts(fresh)
-    saved = migrate.SavedArrays(checkpoint, arrays_of(fresh))
+    current = arrays_of(fresh)
+    saved = migrate.SavedArrays(checkpoint, current)
     wanted: Arrays = {}
-    for prefix in (prefix for prefix in parts if prefix != "sums"):
-        targets = storable(parts[prefix], prefix)
-        stored = {name: x for name, x in saved.layout.items() if name.startswith(f"{prefix}.")}
-        layout = {name: [list(x.shape), x.dtype.name] for name, x in targets.items()}
-        if prefix == "hyper" or layout == stored:  # An edited agent may have other fields.
-            wanted |= {name: x for name, x in targets.items() if name in stored}
-        elif prefix == "learner":
+    for part in ("learner", "hyper", "health", *_IF_DROPPED):
+        ours = {name: x for name, x in current.items() if _part(name) == part}
+        stored = {name: x for name, x in saved.layout.items() if _part(name) == part}
+        layout = {name: [list(x.shape), x.dtype.name] for name, x in ours.items()}
+        if part == "hyper" or layout == stored:  # An edited agent may have other fields.
+            wanted |= {name: x for name, x in ours.items() if name in stored}
+        elif part not in _IF_DROPPED:
             name = min(n for n in layout.keys() | stored.keys() if layout.get(n) != stored.get(n))
             raise UsageError(
                 f"The checkpoint does not fit the network: {name} was {stored.get(name)} and is "
@@ -67,13 +58,13 @@ def restore(fresh: State, checkpoint: Checkpoint, metrics: list[str], keeps_acto
                 "--run_dir."
             )
         elif stored:
-            warn(_IF_DROPPED[prefix])
+            warn(_IF_DROPPED[part])
     targets = {
         name: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=x.sharding)
         for name, x in wanted.items()
     }
     for name, x in wanted.items():
-        if not (keeps_actors and name.startswith("actors.")):
+        if not (keeps_actors and _part(name) == ACTORS):
             x.delete()
     arrays = saved.read(targets)
     before = checkpoint.progress["metrics"]  # An edited agent may have other diagnostics too.
@@ -83,11 +74,7 @@ def restore(fresh: State, checkpoint: Checkpoint, metrics: list[str], keeps_acto
             sums[:, before.index(m)] if m in kept else np.zeros_like(sums[:, 0]) for m in metrics
         ]
         arrays[name] = cluster.put(np.stack(rows, 1), fresh.members.sums.high.sharding)
-    new = {prefix: filled(part, prefix, arrays) for prefix, part in parts.items()}
-    members = fresh.members._replace(
-        learner=new["learner"], hyper=new["hyper"], sums=new["sums"], **new["health"]
-    )
-    return State(members, new["actors"], new["pending"], new["replay"])
+    return filled(fresh, "", arrays), ACTORS in map(_part, wanted)
 
 
 def params_sha256(params: dict[str, Any], member: int) -> str:

@@ -19,15 +19,15 @@ from jaxrl_e2e.agents.base import Agent
 from jaxrl_e2e.config.config import Config, hyper_of
 from jaxrl_e2e.config.stored import StoredRun
 from jaxrl_e2e.core import spaces
-from jaxrl_e2e.core.trees import Noise, Params
-from jaxrl_e2e.core.types import Array, Clock, Inputs, Prediction
+from jaxrl_e2e.core.trees import index_tree, select
+from jaxrl_e2e.core.types import SOLE_TEAM, Array, Clock, Inputs, Noise, Params, Prediction
 from jaxrl_e2e.networks.heads import Head, head_for
 from jaxrl_e2e.networks.model import Model
 from jaxrl_e2e.networks.torsos import Architecture
-from jaxrl_e2e.program import normalizers
 from jaxrl_e2e.program.initial import state_shapes
-from jaxrl_e2e.program.members import bind, index_tree, select
-from jaxrl_e2e.program.state import Member
+from jaxrl_e2e.program.state import LearnerState
+from jaxrl_e2e.program.statistics import normalizers
+from jaxrl_e2e.program.team import Team, TeamMember
 from jaxrl_e2e.storage.array_names import MOMENTS, PARAMS, STATE, filled, named, storable
 from jaxrl_e2e.system import usercode
 
@@ -38,7 +38,7 @@ defined_here: dict[str, object] = {}
 _Decision = tuple[Array, Array, Array | None]  # The action, the value and the next memory.
 
 
-def file_name(team: str | None) -> str:
+def file_name(team: str) -> str:
     return f"policy.{team}{SUFFIX}" if team else f"policy{SUFFIX}"
 
 
@@ -66,8 +66,9 @@ def serialize(config: Config, params: Params) -> bytes:
     def decide(weights: dict[str, Array], leaves: list[Array], *rest: Any) -> _Decision:
         """For one slot: the user's network may call `len`, which a symbolic batch size breaks."""
         mask, first, memory, key_data, is_sampled = rest
-        member = Member.acting(0, *(filled(x, name, weights) for name, x in parts.items()))
-        bound_agent, bound_model = bind(agent, model, member)
+        floats, *learner = (filled(x, name, weights) for name, x in parts.items())
+        member = TeamMember(jnp.int32(0), floats, LearnerState.for_acting(*learner))
+        bound_agent, bound_model = Team(SOLE_TEAM, 0, agent, model).bind(member)
         observation = jax.tree.unflatten(jax.tree.structure(space), leaves)
         if memory is not None:
             memory = select(first, model.initial_memory((1,)), model.unflatten_memory(memory[None]))
@@ -127,7 +128,7 @@ class StoredNetwork:
 
     def decide(self, model: Model, params: Params, inputs: Inputs, noise: Noise) -> _Decision:
         """The action, value and next memory for a sequence of one step."""
-        (observation, mask, first, memory), noise = index_tree((inputs, noise), 0)
+        (observation, mask, first, memory, _), noise = index_tree((inputs, noise), 0)
         if mask is None and self._mask is not None:
             mask = jnp.ones((len(noise[1]), model.head.size), bool)
         arrays, leaves = model.state | named(params, PARAMS), jax.tree.leaves(observation)

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import re
 import zipfile
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
@@ -10,13 +11,13 @@ from typing import BinaryIO
 import numpy as np
 
 from jaxrl_e2e.config.options import OPERATIONAL
-from jaxrl_e2e.config.stored import METADATA, SOLE_TEAM, StoredRun
+from jaxrl_e2e.config.stored import METADATA, StoredRun
 from jaxrl_e2e.core import schedules, spaces
 from jaxrl_e2e.core.settings import Json
-from jaxrl_e2e.core.types import ENV_PREFIX
+from jaxrl_e2e.core.types import ENV_PREFIX, SOLE_TEAM
 from jaxrl_e2e.networks.images import input_divisor
 from jaxrl_e2e.storage import checkpoints, directory, file_names, metric_log, scores
-from jaxrl_e2e.storage.array_names import ACTING, BEST, MOMENTS, nested
+from jaxrl_e2e.storage.array_names import ACTING, BEST, name_in_run, nested
 from jaxrl_e2e.storage.bucket import paths as buckets
 from jaxrl_e2e.storage.checkpoints import Checkpoint
 from jaxrl_e2e.storage.migrate import records
@@ -25,11 +26,7 @@ from jaxrl_e2e.system.streams import warn
 
 Weights = dict[str, np.ndarray]
 OF_ONE_RUN = {*OPERATIONAL, *METADATA, "seed", "num_seeds", "init_from", "frozen_teams"}
-
-
-def name_in_run(name: str, team: str) -> str:
-    """The stored name of a team's array: `learner.TEAM.…`, or for a sole team `learner.…`."""
-    return name.replace("learner.", f"learner.{team}.", 1) if team else name
+_OF_A_POLICY = re.compile(r"learner\.([\w-]+\.)?(params|moments|state)\.")  # Of any team.
 
 
 def of_team(weights: Weights, team: str) -> Weights:
@@ -102,7 +99,7 @@ def check_member(weights: Weights, member: int | str) -> int:
 def of_member(weights: Weights, member: int | str) -> Weights:
     """What `--init_from` takes of one member."""
     number = check_member(weights, member)
-    return {name: x[number] for name, x in weights.items() if name.startswith(ACTING)}
+    return {name: x[number] for name, x in weights.items() if _OF_A_POLICY.match(name)}
 
 
 def input_divisors(flags: Json, observation: spaces.Space) -> list[float]:
@@ -119,7 +116,7 @@ def mean_of(members: Sequence[Weights]) -> Weights:
     stacks = {name: np.stack([x[name] for x in members]).astype(np.float64) for name in shared}
     mean = {name: stack.mean(0) for name, stack in stacks.items()}
     for name in shared:  # The variance of a mixture includes the spread of its means.
-        if name.startswith(MOMENTS) and name.endswith(".variance.high"):
+        if ".moments." in name and name.endswith(".variance.high"):
             mean[name] = mean[name] + stacks[name.replace(".variance.", ".mean.")].var(0)
     first = members[0]  # An agent's state may hold counts and keys, which have no mean.
     return {
@@ -145,20 +142,27 @@ def digest(weights: Weights) -> str:
     return hashlib.sha256(data).hexdigest()[:12]
 
 
-def notes_of(run: StoredRun, team: str, weights: Weights, member: int) -> Json:
-    """What a member's weights compute: its flags, with its own value of any that vary."""
+def notes_of(run: StoredRun, team: str | None, weights: Weights, member: int) -> Json:
+    """What a member's weights compute: its flags, with its own value of any that vary.
+
+    `team` is None for the weights of all teams. If there are several, the notes have `teams`.
+    """
     flags = {name: x for name, x in run.flags.items() if name not in OF_ONE_RUN}
-    flags |= {"env_params": dict(flags["env_params"] or {}), "team": team or None}
+    flags |= {"env_params": dict(flags["env_params"] or {})}
     floats = {name: metric_log.shortest(x[member]) for name, x in nested(weights, "hyper").items()}
     for name, value in schedules.from_floats(floats).items():
         owner = flags["env_params"] if name.startswith(ENV_PREFIX) else flags
         owner[name.removeprefix(ENV_PREFIX)] = value if isinstance(value, float) else str(value)
+    divisors = {name: input_divisors(run.flags, x.observation) for name, x in run.teams.items()}
+    if team:
+        own_floats = (run.options.team_settings or {}).get(team, {})
+        flags |= own_floats | {"team": team, "team_settings": None}
     return {
         "flags": directory.without_secrets(flags),
         "acts_as": run.flags["agent"] if run.own_network else run.base_agent,
-        "divisors": input_divisors(run.flags, run.teams[team].observation),
+        "divisors": divisors[team or run.scored_team],
         "source_files": run.source_files,
-    }
+    } | ({"teams": divisors} if team is None and SOLE_TEAM not in run.teams else {})
 
 
 def notes_for_breeding(run: StoredRun, weights: Weights, member: int) -> Json:
@@ -194,6 +198,6 @@ def write_npz(path: Path, weights: Weights, notes: Json) -> None:
 def read_npz(path: str | BinaryIO) -> tuple[Weights, Json]:
     """The weights and their notes, which have at least some of the `flags` that trained them."""
     with np.load(path) as file:
-        weights = {name: np.asarray(file[name]) for name in file if name.startswith(ACTING)}
+        weights = {name: np.asarray(file[name]) for name in file if _OF_A_POLICY.match(name)}
         comment = file.zip.comment
     return weights, records.notes(json.loads(comment) if comment.startswith(b'{"') else {})

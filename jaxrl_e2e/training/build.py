@@ -12,10 +12,9 @@ from jaxrl_e2e.backend.tuning import Workload
 from jaxrl_e2e.config.config import Config
 from jaxrl_e2e.config.options import compiler_options
 from jaxrl_e2e.core import spaces
-from jaxrl_e2e.networks.model import Model
 from jaxrl_e2e.program.shapes import Shapes, infer_shapes
 from jaxrl_e2e.program.sharded import ShardedProgram
-from jaxrl_e2e.program.team_update import TeamUpdate
+from jaxrl_e2e.program.team import Team
 from jaxrl_e2e.program.update import Update
 from jaxrl_e2e.system.errors import UsageError
 from jaxrl_e2e.system.formatting import readable_bytes
@@ -31,11 +30,14 @@ def update(config: Config, platform: str) -> Update:
 
 
 def _update(config: Config, platform: str) -> Update:
-    env, agent = config.env, config.agent
-    if env.teams:
-        teams = {name: _update(config.for_team(name), platform) for name in env.teams}
-        frozen = tuple(config.options.frozen_teams or ())
-        return TeamUpdate.of(env, teams, frozen, config.member_settings.hyper)
+    env, teams = config.env, {name: _team(config, name, platform) for name in config.env.teams}
+    shapes = infer_shapes(env, teams, config.member_settings.hyper)
+    perf = backend.tuning_for(platform).configure(_workload(config, shapes))
+    return Update(env, teams, shapes, perf, env_groups=_env_groups(config, platform, 1))
+
+
+def _team(config: Config, name: str, platform: str) -> Team:
+    env, agent = config.env.teams[name], config.for_team(name).agent
     samples = config.batch_size * env.num_agents
     if samples >= 2**31:
         parts = spaces.leaves(env.observation_space)
@@ -44,23 +46,26 @@ def _update(config: Config, platform: str) -> Update:
             f"A rollout of {samples:,} samples would need over {readable_bytes(size)} of memory. "
             "Lower --num_envs or --rollout_length."
         )
-    model = agent.model(env.observation_space, env.action_space, platform)
-    shapes = infer_shapes(env, agent, model, list(config.member_settings.hyper))
-    perf = backend.tuning_for(platform).configure(_workload(config, model, shapes))
-    return Update(env, agent, model, shapes, perf, env_groups=_env_groups(config, platform, 1))
+    return Team(
+        name=name,
+        number=list(config.env.teams).index(name),
+        agent=agent,
+        model=agent.model(env.observation_space, env.action_space, platform),
+        own_floats=config.own_floats(name),
+        learns=name not in (config.options.frozen_teams or ()),
+    )
 
 
 def program(config: Config, devices: Sequence[jax.Device]) -> ShardedProgram:
     """The program on the best mesh of these devices, not yet compiled."""
     platform, options = devices[0].platform, config.options
     single = update(config, platform)
-    workload = _workload(config, single.model, single.shapes)
+    workload = _workload(config, single.shapes)
     envs = _simulators(config) // (single.env_groups if options.env_groups else 1)
 
     def on_mesh(max_data: int, max_devices: int) -> ShardedProgram:
-        max_data = min(
-            max_data, *(x.shapes.minibatches.indices.shape[1] for x in single.by_team.values())
-        )
+        widths = (team.minibatches.indices.shape[1] for team in single.shapes.teams.values())
+        max_data = min(max_data, *widths)
         mesh = meshes.build(devices, config.num_members, envs, options.mesh, max_data, max_devices)
         axes = meshes.MeshAxes.of(mesh)
         perf = backend.tuning_for(platform).configure(workload, axes)
@@ -95,17 +100,17 @@ def _env_groups(config: Config, platform: str, data_devices: int) -> int:
     return asked or (backend.tuning_for(platform).env_groups if can_overlap else 1)
 
 
-def _workload(config: Config, model: Model, shapes: Shapes) -> Workload:
-    steps = len(shapes.trajectory.valid)
+def _workload(config: Config, shapes: Shapes) -> Workload:
+    team, steps = shapes.scored, len(shapes.scored.trajectory.valid)
     return Workload(
-        weights=shapes.num_weights,
-        inputs=spaces.size(model.observation_space),
-        has_convolutions=shapes.loss_costs.convolutions > 0,
+        weights=team.num_weights,
+        inputs=spaces.size(config.env.scored.observation_space),
+        has_convolutions=team.loss_costs.convolutions > 0,
         members=config.num_members,
         slots=config.num_members * config.agent.num_envs * config.env.num_agents,
-        minibatch_samples=shapes.minibatch_samples,
+        minibatch_samples=team.minibatch_samples,
         is_hosted=config.env.is_hosted,
         step_operations=shapes.rollout_costs.operations / steps,
         step_elements=shapes.rollout_costs.elements / steps,
-        sample_bytes=shapes.sample_bytes,
+        sample_bytes=team.sample_bytes,
     )

@@ -5,12 +5,12 @@ from collections.abc import Iterable
 import jax
 import jax.numpy as jnp
 
-from jaxrl_e2e.agents import optimizers
+from jaxrl_e2e.agents.parts import optimizers
 from jaxrl_e2e.backend.analysis import dataflow
 from jaxrl_e2e.config.config import Config, hyper_of
 from jaxrl_e2e.core import schedules
-from jaxrl_e2e.core.types import Array, Tree
-from jaxrl_e2e.program.members import index_tree
+from jaxrl_e2e.core.trees import index_tree
+from jaxrl_e2e.core.types import Array
 from jaxrl_e2e.program.update import Update
 from jaxrl_e2e.system.errors import UsageError
 
@@ -20,7 +20,9 @@ ALWAYS_READ = {"learning_rate", "gamma"}  # The commonest sweeps are spared a tr
 def check(config: Config, update: Update) -> None:
     """Check a new run: its optimiser, and each float that has a sweep, a range or a schedule."""
     first = {name: float(x[0]) for name, x in config.member_settings.hyper.items()}
-    optimizers.check_follows_rate(update.agent.with_floats(first), update.shapes.params)
+    optimizers.check_follows_rate(
+        update.scored.agent.with_floats(first), update.shapes.scored.params
+    )
     varied = [
         name
         for name, values in hyper_of(config.agent).items()
@@ -33,12 +35,12 @@ def check_are_read(config: Config, update: Update, names: Iterable[str]) -> None
     """Refuse any of these floats that neither acting nor learning reads."""
     member = index_tree(config.member_settings, slice(1))
 
-    def train(values: dict[str, Array]) -> Tree:
+    def train(values: dict[str, Array]) -> object:
         settings = jax.tree.map(jnp.asarray, member)
         ends = {x: values[name] for name in values for x in schedules.entries(name, member.hyper)}
         state = update.init(settings._replace(hyper=settings.hyper | ends), jnp.int32(0))
         state = update(state, update.clock(jnp.int32(0), config.timeline.as_arrays()))
-        return state.members.learner, state.actors, state.pending, state.replay
+        return state.env, state.teams
 
     doubtful = set(names) & member.hyper.keys() - ALWAYS_READ
     if doubtful and (unread := dataflow.unread(train, {x: member.hyper[x] for x in doubtful})):

@@ -5,7 +5,7 @@ import math
 
 import numpy as np
 
-from jaxrl_e2e.agents import optimizers
+from jaxrl_e2e.agents.parts import optimizers
 from jaxrl_e2e.config.config import Config
 from jaxrl_e2e.core import schedules
 from jaxrl_e2e.core.schedules import Timeline

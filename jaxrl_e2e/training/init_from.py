@@ -2,25 +2,23 @@
 
 import functools
 from collections.abc import Sequence
-from typing import cast
 
 import jax
 
-from jaxrl_e2e.agents import checks, optimizers
-from jaxrl_e2e.agents.base import Agent
+from jaxrl_e2e.agents import checks
+from jaxrl_e2e.agents.parts import optimizers
 from jaxrl_e2e.config import inheritance
 from jaxrl_e2e.config.config import Config
-from jaxrl_e2e.config.stored import SOLE_TEAM
 from jaxrl_e2e.core import settings
 from jaxrl_e2e.core.settings import Json
-from jaxrl_e2e.core.trees import Params
-from jaxrl_e2e.core.types import Tree
-from jaxrl_e2e.program import normalizers
+from jaxrl_e2e.core.types import SOLE_TEAM, Floats, Params
 from jaxrl_e2e.program.members import map_members
-from jaxrl_e2e.program.state import Member, State
+from jaxrl_e2e.program.state import LearnerState, State
+from jaxrl_e2e.program.statistics import normalizers
+from jaxrl_e2e.program.team import Team
 from jaxrl_e2e.program.update import Update
 from jaxrl_e2e.storage import weights
-from jaxrl_e2e.storage.array_names import MOMENTS, PARAMS, filled, named, storable
+from jaxrl_e2e.storage.array_names import MOMENTS, PARAMS, filled, name_in_run, named, storable
 from jaxrl_e2e.storage.weights import Weights
 from jaxrl_e2e.system.errors import UsageError
 from jaxrl_e2e.system.streams import warn
@@ -31,15 +29,15 @@ def load(config: Config, update: Update) -> Weights:
     """The first weights of each team that is frozen, or that has an `--init_from`, by name."""
     options = config.options
     starts: Weights = {}
-    for team, team_update in update.by_team.items():
-        frozen = (options.frozen_teams or {}).get(team or "")
+    for team, shapes in update.shapes.teams.items():
+        frozen = (options.frozen_teams or {}).get(team)
         if sources := [frozen] if frozen else options.init_from:
             try:
-                mean = _mean_of(sources, config.for_team(team), team_update.shapes.params)
+                mean = _mean_of(sources, config.for_team(team), shapes.params)
             except UsageError as error:
                 text = str(error).replace("--init_from=", "") if frozen else str(error)
                 raise UsageError(f"For the team {team}: {text}" if team else text) from error
-            starts |= {weights.name_in_run(name, team or ""): x for name, x in mean.items()}
+            starts |= {name_in_run(name, team): x for name, x in mean.items()}
     return starts
 
 
@@ -81,39 +79,37 @@ def descent(config: Config) -> Json:
     return {"descent": jobs[0]} if len(jobs) == 1 and jobs[0] and not config.stored else {}
 
 
-def start_from(update: Update, members: Member, starts: Weights) -> Member:
-    """Every member starts from these weights, with a fresh optimiser."""
-    if not update.env.teams:
-        return _start_learner(update.agent, members, starts)
-    learners: Tree = dict(cast(Tree, members.learner))
-    for team, team_update in update.by_team.items():
-        if start := weights.of_team(starts, team or ""):
-            fresh = members._replace(learner=learners[team])
-            learners[team] = _start_learner(team_update.agent, fresh, start).learner
-    return members._replace(learner=learners)
+def start_from(update: Update, state: State, starts: Weights) -> dict[str, LearnerState]:
+    """Each team's learner. If it has weights here, all members get those and a new optimiser."""
 
-
-def _start_learner(agent: Agent, members: Member, start: Weights) -> Member:
-    def one(member: Member) -> Member:
-        bound, ours = agent.with_floats(member.hyper), storable(member.learner, "learner")
+    def restart(team: Team, floats: Floats, learner: LearnerState) -> LearnerState:
+        agent, start = team.agent.with_floats(floats), weights.of_team(starts, team.name)
+        if not start:
+            return learner
         fitting = {
             name: start[name].astype(x.dtype)
-            for name, x in ours.items()
+            for name, x in storable(learner, "learner").items()
             if name in start and start[name].shape == x.shape
         }
-        learner = filled(member.learner, "learner", fitting)
-        optimizer = optimizers.for_agent(bound, learner.params).init()
-        learner = learner._replace(optimizer=optimizer, target=bound.init_target(learner.params))
-        return member._replace(learner=checks.strongly_typed(learner))
+        learner = filled(learner, "learner", fitting)
+        optimizer = optimizers.for_agent(agent, learner.params).init()
+        target = agent.init_target(learner.params)
+        return checks.strongly_typed(learner._replace(optimizer=optimizer, target=target))
 
-    return map_members(one, members)
+    floats = state.members.hyper
+    return {
+        name: map_members(
+            functools.partial(restart, x), x.floats(floats), state.teams[name].learner
+        )
+        for name, x in update.teams.items()
+    }
 
 
 def apply(state: State, update: Update, starts: Weights) -> State:
-    """`start_from`, for a state on a mesh."""
-    shardings = jax.tree.map(lambda x: x.sharding, state.members)
+    """A state on a mesh, with the learners of `start_from`."""
+    shardings = jax.tree.map(lambda x: x.sharding, state.learners)
     restart = jax.jit(functools.partial(start_from, update), out_shardings=shardings)
-    return state._replace(members=restart(state.members, starts))
+    return state.with_learners(restart(state, starts))
 
 
 def check(source: str, arrays: Weights, config: Config, params: Params) -> None:

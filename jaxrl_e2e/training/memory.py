@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from jaxrl_e2e.backend import resources, targets
 from jaxrl_e2e.config.config import Config
-from jaxrl_e2e.program.shapes import nbytes
+from jaxrl_e2e.program.shapes import TeamShapes, nbytes
 from jaxrl_e2e.program.sharded import ShardedProgram
 from jaxrl_e2e.program.update import Update
 from jaxrl_e2e.system.errors import UsageError
@@ -43,11 +43,14 @@ def check(config: Config, program: ShardedProgram) -> None:
 
 
 def _parts(config: Config, program: ShardedProgram) -> list[_Part]:
-    return [part for update in program.update.by_team.values() for part in _of_team(config, update)]
+    update = program.update
+    return [
+        part for team in update.shapes.teams.values() for part in _of_team(config, update, team)
+    ]
 
 
-def _of_team(config: Config, update: Update) -> list[_Part]:
-    shapes, perf, axes = update.shapes, update.perf, update.axes
+def _of_team(config: Config, update: Update, shapes: TeamShapes) -> list[_Part]:
+    perf, axes = update.perf, update.axes
     members, minibatches = config.num_members, shapes.minibatches
     rollouts = nbytes(shapes.trajectory) * (2 + config.agent.policy_lag)
     sampled = nbytes(minibatches if shapes.replay else minibatches.indices)

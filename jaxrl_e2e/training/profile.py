@@ -14,7 +14,7 @@ from jaxrl_e2e.backend.tuning import CompilerOptions
 from jaxrl_e2e.config.config import Config
 from jaxrl_e2e.core.types import Array
 from jaxrl_e2e.program.sharded import Chunk, ShardedProgram
-from jaxrl_e2e.program.state import PARTITION, REPLICATED, State
+from jaxrl_e2e.program.state import REPLICATED, State
 from jaxrl_e2e.system.errors import first_line
 from jaxrl_e2e.system.streams import warn
 
@@ -106,10 +106,8 @@ def _rollouts_only(program: ShardedProgram) -> RunChunk:
     def run_chunk(state: State, chunk: Chunk) -> State:
         def collect(update: Array, state: State) -> State:
             clock = program.update.clock(update, chunk.timeline)
-            return state._replace(
-                actors=program.update.collect(state, clock).carry.store_in(state.actors)
-            )
+            return program.update.collect(state, clock).end.store_in(state)
 
         return lax.fori_loop(chunk.start, chunk.stop, collect, state)
 
-    return program.shard(run_chunk, (PARTITION, REPLICATED), donate=True)
+    return program.shard(run_chunk, (program.partition, REPLICATED), donate=True)

@@ -1,6 +1,7 @@
 """From a run's newest checkpoint to the state that it goes on with."""
 
 from pathlib import Path
+from typing import Any
 
 import jax
 import numpy as np
@@ -9,8 +10,8 @@ from jaxrl_e2e.backend import cluster
 from jaxrl_e2e.config.config import Config
 from jaxrl_e2e.core import masks, schedules
 from jaxrl_e2e.core.settings import Json
-from jaxrl_e2e.core.types import Inputs, TimeStep, Tree
-from jaxrl_e2e.program.state import State
+from jaxrl_e2e.core.types import Inputs, TimeStep
+from jaxrl_e2e.program.state import State, TeamState
 from jaxrl_e2e.storage import checkpoints, file_names, metric_log, simulator_states, snapshot
 from jaxrl_e2e.storage.array_names import nested
 from jaxrl_e2e.storage.checkpoints import Checkpoint
@@ -18,39 +19,38 @@ from jaxrl_e2e.system.errors import UsageError
 
 
 def restored(config: Config, fresh: State, checkpoint: Checkpoint, metrics: list[str]) -> State:
-    state, host = (
-        snapshot.restore(fresh, checkpoint, metrics, config.env.is_hosted),
-        config.env.host,
-    )
-    fits = jax.tree.leaves(state.actors)[0] is not jax.tree.leaves(fresh.actors)[0]
-    state = _with_masks_in_order(config, state) if fits else state
-    if not config.env.is_hosted:
+    """A run's first state, with what it has saved. Host envs that cannot go on start anew."""
+    env = config.env
+    state, has_actors = snapshot.restore(fresh, checkpoint, metrics, keeps_actors=env.is_hosted)
+    if has_actors:
+        teams = {name: _with_masks_in_order(config, name, x) for name, x in state.teams.items()}
+        state = state._replace(teams=teams)
+    if not env.is_hosted:
         return state
-    if not (fits and host.can_save):
-        return state._replace(actors=fresh.actors)
-    cluster.together(lambda: simulator_states.restore(host, checkpoint))
-    return state._replace(actors=state.actors._replace(env=fresh.actors.env))  # This run's pools.
+    if has_actors and env.host.can_save:
+        cluster.together(lambda: simulator_states.restore(env.host, checkpoint))
+        return state._replace(env=fresh.env)  # It has the numbers of this run's pools.
+    teams = {name: x._replace(slots=fresh.teams[name].slots) for name, x in state.teams.items()}
+    return state._replace(env=fresh.env, teams=teams)
 
 
-def _with_masks_in_order(config: Config, state: State) -> State:
+def _with_masks_in_order(config: Config, name: str, team: TeamState) -> TeamState:
     """The saved masks follow the stored action space, whose keys may have had another order."""
     assert config.stored is not None
-    stored = config.stored.teams[config.stored.scored_team].action
-    is_same_size = not config.env.teams and stored.size == config.env.action_space.size
-    index = masks.reordering(stored, config.env.action_space) if is_same_size else None
-    if index is None or not config.env.is_masked:
-        return state
+    stored, env = config.stored.teams[name].action, config.env.teams[name]
+    is_same_size = stored.size == env.action_space.size
+    index = masks.reordering(stored, env.action_space) if is_same_size else None
+    if index is None or not env.is_masked:
+        return team
 
-    def reorder(node: Tree) -> Tree:
-        is_masked = isinstance(node, TimeStep | Inputs)
-        return node._replace(action_mask=node.action_mask[..., index]) if is_masked else node
+    def has_mask(node: object) -> bool:
+        return isinstance(node, TimeStep | Inputs)
 
-    timestep, pending = jax.tree.map(
-        reorder,
-        (state.actors.timestep, state.pending),
-        is_leaf=lambda node: isinstance(node, TimeStep | Inputs),
-    )
-    return state._replace(actors=state.actors._replace(timestep=timestep), pending=pending)
+    def reorder(node: Any) -> Any:
+        return node._replace(action_mask=node.action_mask[..., index]) if has_mask(node) else node
+
+    slots, pending = jax.tree.map(reorder, (team.slots, team.pending), is_leaf=has_mask)
+    return team._replace(slots=slots, pending=pending)
 
 
 def find_checkpoint(folder: Path, config: Config) -> Checkpoint | None:

@@ -14,7 +14,8 @@ from jaxrl_e2e.backend import cluster, mesh, transfer
 from jaxrl_e2e.config import resolve
 from jaxrl_e2e.config.config import Config
 from jaxrl_e2e.core.settings import Json
-from jaxrl_e2e.program.sharded import ShardedProgram, abstract
+from jaxrl_e2e.program.shapes import abstract
+from jaxrl_e2e.program.sharded import ShardedProgram
 from jaxrl_e2e.storage import checkpoints, directory, file_names, files, runs, stored_policy
 from jaxrl_e2e.storage.checkpoints import Checkpoint
 from jaxrl_e2e.storage.directory import RunDir
@@ -122,9 +123,9 @@ def _serialized_policies(config: Config, program: ShardedProgram) -> dict[str, b
     try:
         return {
             stored_policy.file_name(team): stored_policy.serialize(
-                config.for_team(team), x.shapes.params
+                config.for_team(team), shapes.params
             )
-            for team, x in program.update.by_team.items()
+            for team, shapes in program.update.shapes.teams.items()
         }
     except Exception as error:
         warn(

@@ -10,7 +10,7 @@ from jaxrl_e2e.agents import registry as agents
 from jaxrl_e2e.backend import cluster
 from jaxrl_e2e.config import inheritance, presets, resolve, trust
 from jaxrl_e2e.config.options import Options
-from jaxrl_e2e.config.stored import SOLE_TEAM, StoredRun
+from jaxrl_e2e.config.stored import StoredRun
 from jaxrl_e2e.core import settings
 from jaxrl_e2e.core.settings import Json
 from jaxrl_e2e.storage import runs, weights
@@ -26,13 +26,17 @@ class Source(NamedTuple):
         arrays: Its weights and normalisers. With teams, those of all, each under its name.
         notes: As `weights.notes_of` gives them.
         is_own: Whether the code that they name may be imported without `--trust_code`.
-        teams: If it has several: for each, by name, the `divisors` of its notes.
     """
 
     arrays: weights.Weights
     notes: Json
     is_own: bool = False
-    teams: dict[str, list[float]] = {}
+
+    @property
+    def teams(self) -> dict[str, list[float]]:
+        """If it has several: for each, by name, the `divisors` of its notes."""
+        teams = self.notes.get("teams")
+        return teams if isinstance(teams, dict) else {}
 
     def of_team(self, name: str, team: str) -> "Source":
         """Only this team, if the source, which is called `name`, has several."""
@@ -62,17 +66,8 @@ def read(name: str) -> Source:
     folder, member = weights.split_member(name)
     run = runs.open_run(folder)
     arrays = weights.of_run(run.folder, "last", run.teams)
-    number = weights.check_member(arrays, member)
-    return Source(
-        arrays={n: x[number] for n, x in arrays.items() if n.startswith("learner.")},
-        notes=weights.notes_of(run, run.scored_team, arrays, number),
-        is_own=run.is_own,
-        teams={
-            team: weights.input_divisors(run.flags, spaces.observation)
-            for team, spaces in run.teams.items()
-            if team != SOLE_TEAM
-        },
-    )
+    notes = weights.notes_of(run, None, arrays, weights.check_member(arrays, member))
+    return Source(weights.of_member(arrays, member), notes, run.is_own)
 
 
 def read_request(request: resolve.Request, stored: StoredRun | None = None) -> resolve.Given:

@@ -159,7 +159,7 @@ def test_sac_waits_for_its_warm_up_and_then_tunes_its_temperature():
     flags = EAGER["sac"] | dict(warmup_steps=64, temperature_learning_rate=0.05, **TINY)
     run = Compiled(env=probe("Drift"), agent="sac", entropy_fraction="0.0,1.0", **flags)
     np.testing.assert_array_equal(run.weights(), run.advance(2).weights())
-    falling, rising = np.asarray(run.advance(10).state.members.learner.params["log_temperature"])
+    falling, rising = np.asarray(run.advance(10).team.learner.params["log_temperature"])
     assert falling < 0 < rising
 
 
@@ -167,7 +167,7 @@ def test_sac_waits_for_its_warm_up_and_then_tunes_its_temperature():
 def test_a_delayed_actor_waits_and_projected_weights_have_unit_length():
     flags = EAGER["sac"] | MODERN | TINY | dict(gradient_steps=1 / 32, actor_period=3, num_atoms=5)
     run = Compiled(env=probe("Drift"), agent="sac", **flags)
-    each = [jax.tree.map(np.array, run.advance(1).state.members.learner.params) for _ in range(4)]
+    each = [jax.tree.map(np.array, run.advance(1).team.learner.params) for _ in range(4)]
     for group, moves in {"actor": [False, False, True], "critics": [True] * 3}.items():
         weights = np.stack([ravel_pytree(params[group])[0] for params in each])
         assert (np.abs(np.diff(weights, axis=0)).max(1) > 1e-5).tolist() == moves

@@ -9,7 +9,8 @@ import pytest
 from support import TINY, Compiled, hashes, probe, rows
 
 import jaxrl_e2e as rl
-from jaxrl_e2e.agents import optimizers, ppo
+from jaxrl_e2e.agents import ppo
+from jaxrl_e2e.agents.parts import optimizers
 from jaxrl_e2e.core.types import Clock
 
 ONE_EPOCH = dict(env=probe("Drift"), preset="none", num_epochs=1, **TINY)

@@ -71,7 +71,7 @@ def test_every_stored_step_is_drawn_equally_often(update, stored):
 def test_atari_frames_are_stored_once():
     config = config_of(dict(env="envpool/Pong-v5", agent="dqn", replay_size=20_000))
     config.env.close()
-    assert nbytes(build.update(config, "cpu").shapes.replay) / 20_000 < 1.05 * 84 * 84
+    assert nbytes(build.update(config, "cpu").shapes.scored.replay) / 20_000 < 1.05 * 84 * 84
 
 
 def test_projection_on_paper():

@@ -11,7 +11,7 @@ import jaxrl_e2e as rl
 from jaxrl_e2e.backend.mesh import MeshAxes
 from jaxrl_e2e.core.types import Clock
 from jaxrl_e2e.networks.model import Scaler
-from jaxrl_e2e.program import rewards
+from jaxrl_e2e.program.statistics import rewards
 
 # With each, the four actions pay `offset + scale * action`.
 OFFSETS_AND_SCALES = [(0, 1), (100, 1), (-1e4, 1), (1e6, 1), (0, 1e-9), (1e-6, 1e-9), (0, 1e9)]

@@ -62,7 +62,9 @@ def test_a_recurrence_without_a_loop(length, reverse):
 def test_heads_alone_ask_for_full_precision(agent):
     update = build.update(config_of(dict(env="CartPole-v1", agent=agent, hidden_sizes="9")), "cpu")
     with jax.default_matmul_precision(None):
-        traced = jax.make_jaxpr(update.model)(update.shapes.params, update.shapes.trajectory.inputs)
+        traced = jax.make_jaxpr(update.scored.model)(
+            update.shapes.scored.params, update.shapes.scored.trajectory.inputs
+        )
     products = [e for e in traced.eqns if e.primitive.name == "dot_general"]
     assert {e.outvars[0].aval.shape[-1] == 9 for e in products} == {False, True}
     for product in products:

@@ -48,7 +48,7 @@ def test_an_env_that_solves_equations_trains_on_every_device():
     config = config_of(flags)
     traced = trace_chunk(config)
     assert largest_batch(traced.lower()) == 1
-    player = check.RandomPlayer(config.env, 8, config.env)
+    player = check.RandomPlayer(config.env, 8)
     carry = jax.eval_shape(player._reset, jax.random.key(0))
     assert largest_batch(player._block.lower(carry, jax.random.key(0))) == 1
     np.testing.assert_allclose(rl.train(**flags).metrics["reward_per_step"], 0.5, rtol=1e-5)

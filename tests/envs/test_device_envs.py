@@ -32,7 +32,7 @@ def play(env, actions, envs=2):
 def test_every_gymnax_env_traces_into_the_program(name):
     config = config_of(dict(env=name, **TINY))
     traced = trace_chunk(config)
-    assert traced.out_info.actors.timestep.reward.shape == (1, TINY["num_envs"])
+    assert traced.out_info.teams[""].slots.actor.timestep.reward.shape == (1, TINY["num_envs"])
 
 
 def test_cartpole_follows_the_raw_env_and_resets_afresh():

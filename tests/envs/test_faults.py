@@ -129,7 +129,7 @@ def test_an_image_is_scaled_in_any_dtype(dtype, high):
 @pytest.mark.parametrize("shape", [(4, 40, 48, 3), (4, 3, 40, 48), (40, 48, 3, 4)])
 def test_stacked_colour_frames_are_channels_of_one_image(shape):
     program = rl.Program(lambda: Steady(space=Box(0, 255, shape, np.uint8)), env_workers=0, **TINY)
-    torso = program._update.shapes.params["torso"]
+    torso = program._update.shapes.scored.params["torso"]
     assert (torso["Conv_0"]["kernel"].shape, torso["Dense_0"]["kernel"].shape[0]) == (
         (8, 8, 12, 32),
         1 * 2 * 64,

@@ -18,7 +18,7 @@ HOSTED = [
 
 
 def random_play(env, steps=64):
-    blocks = [x for _, x in check.RandomPlayer(env, 4, env).play(0, steps)]
+    blocks = [x for _, x in check.RandomPlayer(env, 4).play(0, steps)]
     env.close()
     return jax.tree.map(lambda *x: np.concatenate([part[:-1] for part in x]), *blocks)
 
@@ -119,7 +119,7 @@ def test_every_mpe_and_classic_env_opens_without_a_wrapper(name):
     env = make_env(f"pettingzoo/{name}", central_critic=name.startswith("simple_tag"))
     is_cooperative = name.startswith(("simple", "collect", "rps", "hanabi"))
     assert env.has_turns != is_cooperative and env.is_hosted
-    assert bool(env.teams) == any(
+    assert bool(env.named_teams) == any(
         x in name for x in ("adversary", "crypto", "push", "speaker", "tag", "world", "collect")
     )
 
@@ -138,11 +138,11 @@ def test_a_suites_env_trains(name):
 def test_jaxmarl_teams_get_the_raw_envs_observations_and_time_limit():
     run = Compiled(env="jaxmarl/MPE_simple_speaker_listener_v4", policy_lag=1, **TINY).advance(1)
     raw = run.config.env.inner.env
-    state = jax.tree.map(lambda x: x[0, 0], run.state.actors.env[0][0])
+    state = jax.tree.map(lambda x: x[0, 0], run.state.env[0][0])
     for team, agent in zip(("speaker", "listener"), raw.agents, strict=True):
-        ours = run.state.actors.timestep[team].observation[0, 0]
+        ours = run.state.teams[team].slots.actor.timestep.observation[0, 0]
         np.testing.assert_allclose(ours, raw.get_obs(state)[agent], atol=1e-6)
-    rollout = run.advance(3).state.pending["listener"]
+    rollout = run.advance(3).state.teams["listener"].pending
     assert not rollout.valid.all() and not rollout.terminated.any()
 
 

@@ -31,7 +31,9 @@ def test_two_groups_learn_what_one_does(case, monkeypatch):
     for groups in (1, 2):
         with Compiled(**TINY | RAW | dict(env_workers=1) | CASES[case], env_groups=groups) as run:
             change = run.weights() - run.advance(3).weights()
-            results.append((change, run.known_metrics(), jax.device_get(run.state.actors.timestep)))
+            results.append(
+                (change, run.known_metrics(), jax.device_get(run.team.slots.actor.timestep))
+            )
     (change, metrics, timestep), (other, other_metrics, other_timestep) = results
     assert np.abs(change).max() > 1e-3
     np.testing.assert_allclose(other, change, atol=2e-5, rtol=1e-3)

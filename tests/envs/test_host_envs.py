@@ -29,7 +29,8 @@ from jaxrl_e2e.backend.cpu import CpuTuning
 from jaxrl_e2e.backend.tuning import Tuning
 from jaxrl_e2e.envs.host.handle import SimulatorHost
 from jaxrl_e2e.envs.suites import envpool as envpool_suite
-from jaxrl_e2e.program import learner, overlap
+from jaxrl_e2e.program.acting.steppers import NoWork
+from jaxrl_e2e.program.learning import gradient_step, overlap
 from jaxrl_e2e.storage import checkpoints
 
 WALK = dict(env=simulator("Walk"), **TINY)
@@ -141,8 +142,8 @@ def test_neither_workers_nor_a_slow_env_nor_the_kind_of_callback_change_the_resu
     assert_gone(pids)
 
 
-def one_after_the_other(self, start, randomness, learned):
-    return self.groups.rollout.collect(start, randomness), self.learning.run(learned)
+def one_after_the_other(self, turn, carry, randomness):
+    return *NoWork().beside(turn, carry, randomness)[:2], self.alone()
 
 
 SHAPES = {
@@ -169,7 +170,7 @@ def test_sliced_and_unsliced_learning_agree(shape, small_slices, monkeypatch):
     )
     with Compiled(**flags) as sliced:
         before, after = sliced.weights(), sliced.advance(3).weights()
-    monkeypatch.setattr(overlap.Overlap, "run", one_after_the_other)
+    monkeypatch.setattr(overlap.GradientSteps, "beside", one_after_the_other)
     with Compiled(**flags) as plain:
         np.testing.assert_allclose(after, plain.advance(3).weights(), atol=1e-5)
     assert np.abs(after - before).max() > 1e-2
@@ -186,7 +187,7 @@ def test_sliced_and_unsliced_learning_agree(shape, small_slices, monkeypatch):
 )
 @pytest.mark.slow
 def test_learning_happens_between_send_and_recv(flags, order, small_slices, monkeypatch):
-    events, gradient = [], learner.GradientStep.gradient
+    events, gradient = [], gradient_step.GradientStep.gradient
 
     def note(letter, method):
         return lambda *args: events.append(letter) or method(*args)
@@ -197,7 +198,7 @@ def test_learning_happens_between_send_and_recv(flags, order, small_slices, monk
         )
         return gradient(self, work, params, seen)
 
-    monkeypatch.setattr(learner.GradientStep, "gradient", watched)
+    monkeypatch.setattr(gradient_step.GradientStep, "gradient", watched)
     monkeypatch.setattr(SimulatorHost, "send", note("s", SimulatorHost.send))
     monkeypatch.setattr(SimulatorHost, "recv", note("r", SimulatorHost.recv))
     with Compiled(**WALK | flags, env_workers=0) as run:

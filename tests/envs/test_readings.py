@@ -23,7 +23,7 @@ ONE = gym.spaces.Box(-9, 9, (1,), np.float32)
 @pytest.mark.parametrize("form", readings.FORMS)
 def test_random_play_is_legal_in_each_form_on_each_kind_of_env(form, kind):
     env = make_env(kind, {"form": form})
-    timesteps = next(check.RandomPlayer(env, 2, env).play(0, 1))[1]
+    timesteps = next(check.RandomPlayer(env, 2).play(0, 1))[1]
     env.close()
     assert set(timesteps.reward[1::2].ravel()) == {1}
     assert set(np.ravel(jax.tree.leaves(timesteps.observation))) == {5, 6}

@@ -34,7 +34,7 @@ def registered(monkeypatch):
 
 
 def points(env):
-    (_, steps), *_ = check.RandomPlayer(env, 2, env).play(0, 4)
+    (_, steps), *_ = check.RandomPlayer(env, 2).play(0, 4)
     env.close()
     return steps.reward.max()
 

@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 from support import TINY, Compiled, probe
 
-from jaxrl_e2e.program.compensated import CompensatedSum
 from jaxrl_e2e.program.metrics import EpisodeStats, Outcomes, episode_metrics
-from jaxrl_e2e.program.moments import Moments
+from jaxrl_e2e.program.statistics.compensated import CompensatedSum
+from jaxrl_e2e.program.statistics.moments import Moments
 from jaxrl_e2e.storage import scores
 
 
@@ -49,7 +49,7 @@ def test_moments_still_move_after_billions_of_samples():
 def test_the_programs_moments_are_those_of_its_rollouts():
     run = Compiled(env=probe("Drift"), policy_lag=1, mesh="1x2", gamma=0.9, **TINY)
     seen = run.rollouts(3)
-    moments = jax.device_get(run.advance(1).state.members.learner.moments)
+    moments = jax.device_get(run.advance(1).team.learner.moments)
     observations, running, sums = seen.inputs.observation[seen.valid], 0, []
     for reward, valid in zip(seen.reward, seen.valid, strict=True):
         running = (0.9 * running + reward) * valid

@@ -15,8 +15,7 @@ def our_types(tree):
 @pytest.mark.parametrize("agent", ["ppo", "impala", "pqn", "sac", "dqn"])
 def test_every_field_that_is_saved_has_a_pinned_name(agent):
     flags = dict(env=probe("Scenes"), agent=agent, policy_lag=1, normalize_reward=True, **TINY)
-    members, *others = trace_chunk(config_of(flags)).out_info
-    saved = our_types((members.learner, members.sums, *others))
+    saved = our_types(trace_chunk(config_of(flags)).out_info)
     assert len(saved) >= 8
     assert {cls: set(cls._fields) for cls in saved} == {
         cls: set(array_names.STORED_NAMES.get(cls, ())) for cls in saved

@@ -78,15 +78,15 @@ def test_breeding_moves_the_whole_learner_or_averages_it():
     source, nobody = np.array([0, 3, 2, 3]), np.zeros(4, bool)
     bred = jax.jit(breed, static_argnums=4)
     old, new = jax.device_get((state, bred(state, source, nobody, {}, False)))
-    parts = [(s.members.learner, s.pending, s.replay) for s in (old, new)]
+    parts = [state.teams for state in (old, new)]
     assert jax.tree.all(jax.tree.map(lambda a, b: np.array_equal(a[source], b), *parts))
     assert list(new.members.seed) == [0, 1, 2, 3]
 
-    mixed = jax.device_get(bred(state, np.arange(4), source == 3, {}, False)).members.learner
-    for a, b in zip(*map(jax.tree.leaves, (old.members.learner.params, mixed.params)), strict=True):
+    mixed = jax.device_get(bred(state, np.arange(4), source == 3, {}, False)).learners[""]
+    for a, b in zip(*map(jax.tree.leaves, (old.learners[""].params, mixed.params)), strict=True):
         np.testing.assert_allclose(b, np.broadcast_to((a[1] + a[3]) / 2, a.shape), atol=1e-7)
     _, mean, variance = (
-        total.high[[1, 3]] for total in old.members.learner.moments["observation"][:3]
+        total.high[[1, 3]] for total in old.learners[""].moments["observation"][:3]
     )
     whole = (variance + mean**2).mean(0) - mean.mean(0) ** 2
     np.testing.assert_allclose(mixed.moments["observation"].variance.high[0], whole, 1e-5)

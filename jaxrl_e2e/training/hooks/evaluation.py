@@ -2,19 +2,17 @@
 
 import dataclasses
 import sys
-from typing import Any
 
 import numpy as np
 
 from jaxrl_e2e.backend import cluster
 from jaxrl_e2e.config.config import Config
 from jaxrl_e2e.config.options import compiler_options, env_options
-from jaxrl_e2e.core.types import ProgramEnv
 from jaxrl_e2e.envs import registry as envs
 from jaxrl_e2e.evaluation import episodes
 from jaxrl_e2e.program.sharded import ShardedProgram
-from jaxrl_e2e.program.state import Member
-from jaxrl_e2e.storage.array_names import BEST, named
+from jaxrl_e2e.program.state import Lineup
+from jaxrl_e2e.storage.array_names import BEST, Arrays, named
 from jaxrl_e2e.storage.metric_log import Row, rounded
 from jaxrl_e2e.system.errors import Stopped
 from jaxrl_e2e.system.streams import warn
@@ -23,15 +21,21 @@ from jaxrl_e2e.training.hooks.base import Hook, Start, View
 EARLIER = "earlier"  # The first word of the stored names of self-play's opponents.
 
 
-def player_arguments(config: Config, program: ShardedProgram, greedy: bool) -> tuple[Any, ...]:
-    """Those of a `Player`, after its env."""
+def rules_of(config: Config, program: ShardedProgram, greedy: bool) -> episodes.Rules:
+    """How episodes are played during training."""
     options, platform = config.options, program.device.platform
-    how = greedy, options.eval_max_steps, platform, compiler_options(options, platform)
-    return *program.update.policies, *how
+    return episodes.Rules(
+        greedy=greedy,
+        max_steps=options.eval_max_steps,
+        width=episodes.default_width(config.env),
+        platform=platform,
+        compiler_options=compiler_options(options, platform),
+    )
 
 
-def greedy_player(env: ProgramEnv, config: Config, program: ShardedProgram) -> episodes.Player:
-    return episodes.Player(env, *player_arguments(config, program, greedy=True))
+def weights_of(lineup: Lineup) -> Arrays:
+    """Its weights and floats, by stored name. Seeds come from the config."""
+    return {name: x for name, x in named(lineup).items() if name != "seed"}
 
 
 class BestWeights(Hook):
@@ -61,7 +65,9 @@ class Evaluator(BestWeights):
         self._env = envs.make(
             options.env, dataclasses.replace(training, info_keys=(), first_index=first)
         )
-        self._player = greedy_player(self._env, config, start.program)
+        self._player = episodes.Player(
+            self._env, start.program.update.teams, rules_of(config, start.program, greedy=True)
+        )
         self._device = start.program.mesh.local_devices[0]
 
     def next_log_point(self, update: int) -> int:
@@ -75,18 +81,18 @@ class Evaluator(BestWeights):
             row |= dict.fromkeys(self.columns)
         if not self._is_due(view.update):
             return
-        members = cluster.fetch(view.state.members.for_acting())
+        lineup = cluster.fetch(view.state.lineup)
         results = np.array(
-            cluster.by_leader(lambda: self._unless_stopped(members, view.update)), np.float32
+            cluster.by_leader(lambda: self._unless_stopped(lineup, view.update)), np.float32
         )
         if not len(results):
             return
         for row, values in zip(rows, results.T.tolist(), strict=True):
             row |= dict(zip(self.columns, map(rounded, values), strict=True))
-        self._keep(members, results[-1], view.step)
+        self._keep(lineup, results[-1], view.step)
 
-    def _keep(self, members: Member, scores: np.ndarray, step: int) -> None:
-        now = named(members.learner, "learner") | named(members.hyper, "hyper")
+    def _keep(self, lineup: Lineup, scores: np.ndarray, step: int) -> None:
+        now = weights_of(lineup)
         now |= {"score": np.nan_to_num(scores, nan=-np.inf), "step": np.full(len(scores), step)}
         now = {f"{BEST}.{name}": np.asarray(x) for name, x in now.items() if x.size}
         key = f"{BEST}.score"
@@ -96,23 +102,19 @@ class Evaluator(BestWeights):
             for name, x in now.items()
         }
 
-    def _unless_stopped(self, members: Member, update: int) -> list[list[float]]:
+    def _unless_stopped(self, lineup: Lineup, update: int) -> list[list[float]]:
         """Empty if a stop could not wait for a host env."""
         try:
-            return np.array(self._play(members, update)).tolist()
+            return np.array(self._play(lineup, update)).tolist()
         except Stopped:
             return []
 
-    def _play(self, members: Member, update: int) -> list[np.ndarray]:
+    def _play(self, lineup: Lineup, update: int) -> list[np.ndarray]:
         """[members] For each column."""
-        played = self._player.play(members, *self._play_arguments(episodes.DURING_TRAINING))
+        count, seed = self._config.options.eval_episodes, episodes.DURING_TRAINING
+        played = self._player.play(lineup, count, seed, self._device)
         self._warn_if_cut(played)
         return [played.returns.mean(1)]
-
-    def _play_arguments(self, seed: int) -> tuple[Any, ...]:
-        """The arguments of `Player.play` after the members."""
-        count, width = self._config.options.eval_episodes, episodes.default_width(self._env)
-        return count, seed, width, lambda _: None, self._device
 
     def _warn_if_cut(self, played: episodes.Episodes) -> None:
         if played.cut.any() and not self._has_warned:

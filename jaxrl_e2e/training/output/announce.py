@@ -31,7 +31,7 @@ def overview(
     config: Config, program: ShardedProgram, devices: Sequence[jax.Device]
 ) -> list[list[str]]:
     """The rows of the table with which a run starts."""
-    flags, shapes = config.flags, program.update.shapes
+    flags, shapes = config.flags, program.update.shapes.scored
     network = " ".join(filter(None, [flags["network"], "x".join(map(str, flags["hidden_sizes"]))]))
     network += "" if flags["memory"] == "none" else f" + {flags['memory']}"
     agent = f"{flags['agent']}, preset {flags['preset']}, {network}, {shapes.num_weights:,} weights"
@@ -84,10 +84,10 @@ def _space_rows(config: Config) -> list[list[str]]:
         return f"{env.observation_space} -> {env.action_space}{masked}"
 
     rows, frozen = [], config.options.frozen_teams or {}
-    for name in config.env.teams:
-        team = config.for_team(name).env
+    for name, team in config.env.named_teams.items():
         notes = [f"frozen at {frozen[name]}"] if name in frozen else []
         notes += ["its return is the run's (--team)"] if name == config.env.scored_team else []
+        notes += flagfiles.lines_of(config.own_floats(name))
         agents = textwrap.shorten(", ".join(team.agent_names), 60)
         rows += [["Team", "; ".join([f"{name}: {agents}", *notes])], ["", describe(team)]]
     return rows or [["Spaces", describe(config.env)]]

@@ -12,7 +12,7 @@ from jaxrl_e2e.program.sharded import ShardedProgram
 from jaxrl_e2e.system.formatting import count, readable_bytes, table
 from jaxrl_e2e.system.streams import warn
 from jaxrl_e2e.training import build, memory
-from jaxrl_e2e.training.hooks.evaluation import greedy_player, player_arguments
+from jaxrl_e2e.training.hooks.evaluation import rules_of
 from jaxrl_e2e.training.output import announce
 from jaxrl_e2e.training.output.console import Console
 
@@ -28,15 +28,14 @@ def report(config: Config, devices: list[jax.Device], console: Console) -> None:
     with targets.compiling_for(options.target):
         compiled = dict(program.compile())
         if options.target or options.eval_every or config.rates_by_matches:
-            player = greedy_player(config.env, config, program)
-            width = episodes.default_width(config.env)
-            members = program.state_shapes().members.for_acting()
+            lineup, teams = program.state_shapes().lineup, program.update.teams
+            rules = rules_of(config, program, greedy=not config.rates_by_matches)
+            player = episodes.Player(config.env, teams, rules)
             if config.rates_by_matches:
-                how = player_arguments(config, program, greedy=False)
-                player = matches.MatchPlayer(config.env, program.update.policies, *how)
-                members = matches.paired(members, members)
+                player = matches.MatchPlayer(config.env, teams, rules, opponents=teams)
+                lineup = lineup._replace(opponent=lineup)
             device = program.device if options.target else program.mesh.local_devices[0]
-            compiled["evaluation"] = player.compile(members, options.eval_episodes, width, device)
+            compiled["evaluation"] = player.compile(lineup, options.eval_episodes, device)
     seconds = time.monotonic() - began
     rows = [*_memory(config, program, compiled), *_work(config, program)]
     if program.device.platform == "gpu":
@@ -77,7 +76,10 @@ def _work(config: Config, program: ShardedProgram) -> _Rows:
 
 
 def _launches(program: ShardedProgram, compiled: _Executables) -> _Rows:
-    shapes, found = program.update.shapes, {name: launches.of(x) for name, x in compiled.items()}
+    shapes, found = (
+        program.update.shapes.scored,
+        {name: launches.of(x) for name, x in compiled.items()},
+    )
     update, length = found["chunk"], len(shapes.trajectory.valid)
     parts = (
         f"{update.total:,} per update: {update.env_steps / length:.1f} per env step, "

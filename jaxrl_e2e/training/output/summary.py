@@ -27,7 +27,7 @@ class Progress:
     """The host's part of a run's state. A checkpoint stores it under these names.
 
     Attributes:
-        metrics: The names of the rows of `Member.sums`.
+        metrics: The names of the rows of `Members.sums`.
         update: Updates done. Python's integers count steps without overflow.
         logged: The update of the latest log point.
         seconds: Of training, over all invocations.
@@ -47,7 +47,7 @@ def speeds(config: Config, steps_per_second: float) -> Json:
 
 
 def _other_scores(config: Config) -> list[str]:
-    teams = [team_column(name, scores.RETURN) for name in config.env.teams]
+    teams = [team_column(name, scores.RETURN) for name in config.env.named_teams]
     achievements = [key for key in config.env.info_keys if key.startswith(ACHIEVEMENT)]
     return [scores.WIN_RATE, scores.RATING] if config.rates_by_matches else teams + achievements
 
@@ -55,7 +55,7 @@ def _other_scores(config: Config) -> list[str]:
 def write(config: Config, run_dir: RunDir, state: State, progress: Progress, ending: Json) -> Json:
     """Write summary.json, and return it. `ending` has the status, and any reason for it."""
     params, hyper = cluster.fetch(
-        (state.members.map_learners(lambda x: x.params), state.members.hyper)
+        ({name: x.params for name, x in state.learners.items()}, state.members.hyper)
     )
     status, steps = MemberStatus.of(state), progress.update * config.batch_size
 

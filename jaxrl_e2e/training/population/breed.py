@@ -190,18 +190,17 @@ def _score(some: Sequence[Upload], flags: Json, episodes: int, generation: int) 
     with devices.use(options) as (device, *_):
         config = resolve.resolve(resolve.read(resolve.Request(flags)))
         with contextlib.closing(config.env):
-            init_from.check(
-                some[0].name,
-                some[0].arrays,
-                config,
-                build.update(config, device.platform).shapes.params,
-            )
+            for team, shapes in build.update(config, device.platform).shapes.teams.items():
+                of_team = weights.of_team(some[0].arrays, team)
+                init_from.check(some[0].name, of_team, config.for_team(team), shapes.params)
         arrays = {name: np.stack([x.arrays[name] for x in some]) for name in some[0].arrays}
         floats = schedules.at(config.member_settings.hyper, 1.0)
         arrays |= storable({name: x[:1].repeat(len(some)) for name, x in floats.items()}, "hyper")
         arrays |= {"step": np.zeros(len(some), int), "diverged": np.zeros(len(some), bool)}
         code = trained.Code(True, config.options.agent, config.agent.network)
-        run = trained.from_arrays(config.as_stored, None, arrays, code, device.platform)
+        run = trained.from_arrays(
+            config.as_stored, config.flags["team"], arrays, code, device.platform
+        )
         played = evaluate.play(run, options, evaluate.Evaluation(episodes=episodes), device)
     for upload, member in zip(some, played["members"], strict=True):
         returns, claimed = member["returns"], upload.score
@@ -253,9 +252,11 @@ def _within(allowed: ranges.Range, value: object) -> float:
 
 def _write_job(stem: Path, parents: Sequence[Upload], flags: Json, generation: int) -> None:
     job = {"generation": generation, "parents": [parent.id for parent in parents]}
-    notes = {"flags": parents[0].notes["flags"], "job": job}
+    notes = {name: x for name, x in parents[0].notes.items() if name in ("flags", "teams")}
     with files.replacing(stem.with_suffix(".npz")) as partial:
-        weights.write_npz(partial, weights.mean_of([x.arrays for x in parents]), notes)
+        weights.write_npz(
+            partial, weights.mean_of([x.arrays for x in parents]), notes | {"job": job}
+        )
     sizes = {n: "x".join(map(str, x)) for n, x in flags.items() if n.endswith("_sizes") and x}
     lines = flagfiles.lines_of(flags | sizes | {"init_from": flagfiles.BESIDE})
     with files.replacing(stem.with_suffix(".flags")) as partial:

@@ -8,10 +8,9 @@ import numpy as np
 
 from jaxrl_e2e.backend import cluster
 from jaxrl_e2e.core import ranges, settings
-from jaxrl_e2e.core.types import Tree
 from jaxrl_e2e.program.breeding import breed
-from jaxrl_e2e.program.sharded import abstract
-from jaxrl_e2e.program.state import BY_MEMBER, PARTITION, State
+from jaxrl_e2e.program.shapes import abstract
+from jaxrl_e2e.program.state import BY_MEMBER, State
 from jaxrl_e2e.storage import file_names, files, metric_log
 from jaxrl_e2e.storage.metric_log import Row
 from jaxrl_e2e.storage.scores import PER_STEP, RATING, RETURN, WeightedMeans
@@ -53,8 +52,10 @@ class Generations(Hook):
             ]
         jitted = jax.jit(
             functools.partial(breed, is_hosted=config.env.is_hosted),
-            in_shardings=program.shardings((PARTITION, BY_MEMBER, BY_MEMBER, BY_MEMBER)),
-            out_shardings=program.shardings(PARTITION),
+            in_shardings=program.shardings(
+                (start.program.partition, BY_MEMBER, BY_MEMBER, BY_MEMBER)
+            ),
+            out_shardings=program.shardings(start.program.partition),
             donate_argnums=0,
         )
         hyper = dict.fromkeys(self._ranges, np.zeros(count, np.float32))
@@ -131,9 +132,7 @@ class Generations(Hook):
 
     def _scores(self, view: View) -> tuple[str, np.ndarray]:
         """The measure, and each member's value of it over the later half of this generation."""
-        stats: Tree = view.state.actors.episode_stats
-        team = self._start.config.env.scored_team
-        running = (stats[team] if team else stats).score
+        running = view.state.teams[self._start.config.env.scored_team].slots.episode_stats.score
         cause, running = cluster.fetch((view.state.members.cause, running))
 
         def score() -> tuple[str, list[float]]:

@@ -14,7 +14,6 @@ from jaxrl_e2e.config.options import CODE_FLAGS, Options
 from jaxrl_e2e.core import settings
 from jaxrl_e2e.core.settings import Json
 from jaxrl_e2e.storage import weights
-from jaxrl_e2e.storage.array_names import PARAMS
 from jaxrl_e2e.system.errors import UsageError
 
 _MOST_GENERATIONS = 10**6
@@ -49,7 +48,7 @@ class Upload:
         flags = self.notes["flags"]
         code = [short_name(flags.get(name)) for name in ("env", "agent", "network")]
         deciding = {name: flags.get(name) for name in inheritance.names(Agent) if name != "network"}
-        notes = [self.notes.get(name) for name in ("divisors", "source_files")]
+        notes = [self.notes.get(name) for name in ("divisors", "teams", "source_files")]
         return json.dumps([shapes, deciding, notes, code], sort_keys=True)
 
 
@@ -70,14 +69,14 @@ def read(name: str, most_bytes: int) -> Upload:
         bad = weights.not_finite(arrays)
     except Exception as error:  # Decompression and NumPy's parser raise many kinds.
         return Upload(name, f"it is damaged ({type(error).__name__}: {str(error)!r:.100})")
-    if not any(x.startswith(PARAMS) for x in arrays):
+    if not any(".params." in x for x in arrays):
         return Upload(name, "it holds no weights")
     if bad:
         return Upload(name, f"{bad!r:.80} is not finite")
     if not _is_well_formed(notes):
         return Upload(name, "its notes are missing or damaged; export it again with this version")
-    if notes["flags"].get("team"):
-        return Upload(name, "it holds one of several teams, which cannot train alone; use evolve")
+    if notes["flags"].get("team") and "teams" not in notes:
+        return Upload(name, "it holds only one of several teams; export it without --team")
     return Upload(name, None, arrays, notes, notes["score"])
 
 

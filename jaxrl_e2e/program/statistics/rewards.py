@@ -13,7 +13,7 @@ from jaxrl_e2e.backend import tuning
 from jaxrl_e2e.backend.mesh import MeshAxes
 from jaxrl_e2e.core.types import Array, Trajectory
 from jaxrl_e2e.networks.model import RewardScaler
-from jaxrl_e2e.program.moments import ROUNDING, Moments
+from jaxrl_e2e.program.statistics.moments import ROUNDING, Moments
 
 # The names of the moments. Those of a step are of its reward, `terminated` and `truncated`.
 RETURNS, STEPS = "reward", "step"

@@ -13,8 +13,7 @@ from jax.flatten_util import ravel_pytree
 
 from jaxrl_e2e.backend.analysis import dataflow
 from jaxrl_e2e.core import schedules, settings
-from jaxrl_e2e.core.trees import Params
-from jaxrl_e2e.core.types import Array, Clock
+from jaxrl_e2e.core.types import Array, Clock, OptimizerState, Params
 from jaxrl_e2e.system import usercode
 from jaxrl_e2e.system.errors import UsageError, refuse_unknown
 
@@ -22,7 +21,6 @@ if TYPE_CHECKING:
     from jaxrl_e2e.agents.base import Agent
 
 Packed: TypeAlias = Any  # Weights or their gradient: one vector, or for `TreeOptimizer` `Params`.
-OptimizerState: TypeAlias = Any  # optax's, or for `TreeOptimizer` one of those for each group.
 Trainable = Mapping[str, Array | bool]
 _REST = ""  # The group of the weights that the agent does not name.
 _ADAPTIVE_STEP, _ADAPTIVE_RATES = 1.5, (1e-5, 1e-2)  # As in rsl_rl.

@@ -7,11 +7,11 @@ import jax.numpy as jnp
 
 from jaxrl_e2e.agents.base import Agent
 from jaxrl_e2e.core import spaces
-from jaxrl_e2e.core.types import Array, Psum, Trajectory, Tree
+from jaxrl_e2e.core.types import Array, Observation, Psum, Trajectory
 from jaxrl_e2e.networks import images
 from jaxrl_e2e.networks.model import Model, Scaler
-from jaxrl_e2e.program import rewards
-from jaxrl_e2e.program.moments import Moments
+from jaxrl_e2e.program.statistics import rewards
+from jaxrl_e2e.program.statistics.moments import Moments
 
 
 def _boxes(agent: Agent, space: spaces.Space) -> dict[str, spaces.Box]:
@@ -24,7 +24,9 @@ def _boxes(agent: Agent, space: spaces.Space) -> dict[str, spaces.Box]:
     }
 
 
-def init(agent: Agent, space: spaces.Space, observation: Tree, psum: Psum) -> dict[str, Moments]:
+def init(
+    agent: Agent, space: spaces.Space, observation: Observation, psum: Psum
+) -> dict[str, Moments]:
     """Moments by name, given the first observations: [N, ...]."""
     moments, parts = rewards.init(agent), spaces.by_path(space, observation)
     for path in _boxes(agent, space):

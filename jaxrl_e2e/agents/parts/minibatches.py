@@ -8,8 +8,7 @@ import math
 import jax
 import jax.numpy as jnp
 
-from jaxrl_e2e.core.trees import Samples
-from jaxrl_e2e.core.types import Array, Minibatches, Shard
+from jaxrl_e2e.core.types import Array, Minibatches, Samples, Shard
 from jaxrl_e2e.system.errors import UsageError
 
 

@@ -7,27 +7,24 @@ over devices, and come out the same.
 import dataclasses
 import functools
 import math
-from collections.abc import Callable
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import optax
 from jax import lax
 
-from jaxrl_e2e.agents import checks, optimizers
+from jaxrl_e2e.agents import checks
 from jaxrl_e2e.agents.base import Agent
-from jaxrl_e2e.backend import tuning
-from jaxrl_e2e.backend.analysis import launches
+from jaxrl_e2e.agents.parts import optimizers
 from jaxrl_e2e.backend.mesh import MeshAxes
-from jaxrl_e2e.core.types import Array, Clock, Minibatches, Tree
+from jaxrl_e2e.core.trees import select
+from jaxrl_e2e.core.types import Array, Clock, OptimizerState, Params, Samples, Target
 from jaxrl_e2e.networks.model import Model
-from jaxrl_e2e.program.members import Stream, bind, map_members, member_key, select
 from jaxrl_e2e.program.metrics import Mean, Metrics
-from jaxrl_e2e.program.state import LearnerState, Member
+from jaxrl_e2e.program.state import LearnerState
 from jaxrl_e2e.system.errors import UsageError
 
-_Result = TypeVar("_Result")
 KL, STEPS_TAKEN = "approx_kl", "gradient_steps_taken"
 
 
@@ -40,13 +37,13 @@ class LearnerCarry(NamedTuple):
         target: The agent's target weights.
         sums: [1 + diagnostics] The valid samples so far, then the sum of each diagnostic.
         norms: [2] The gradient steps so far, and the sum of their gradients' norms.
-        rate_factor: As in `LearnerState`.
+        rate_factor: Multiplies the learning rate, under the adaptive schedule.
         is_stopped: Whether the KL divergence has ended this update. None if it cannot.
     """
 
-    weights: Tree
-    optimizer: Tree
-    target: Tree
+    weights: Params
+    optimizer: OptimizerState
+    target: Target
     sums: Array
     norms: Array
     rate_factor: Array | None
@@ -82,7 +79,7 @@ def stops_early(agent: Agent) -> bool:
 class GradientSums(NamedTuple):
     """Sums over some samples of a minibatch: of their gradients, and as in `LearnerCarry.sums`."""
 
-    gradient: Tree
+    gradient: Params
     sums: Array
 
     def add(self, other: "GradientSums") -> "GradientSums":
@@ -120,15 +117,15 @@ class GradientStep:
         agent: With the member's floats.
         model: With its normalisers, and this update's key.
         learner: As it was before this update's steps.
-        data: [L, columns, ...] As in `Minibatches`.
+        data: [L, columns, ...] All of this update, of which each step takes some columns.
         clock: How far training has come.
-        layout: Of the steps.
+        layout: What all gradient steps have in common.
     """
 
     agent: Agent
     model: Model
     learner: LearnerState
-    data: Tree
+    data: Samples
     clock: Clock
     layout: Layout
 
@@ -144,7 +141,7 @@ class GradientStep:
 
         return lax.scan(step, carry, indices)[0]
 
-    def params(self, carry: LearnerCarry) -> Tree:
+    def params(self, carry: LearnerCarry) -> Params:
         """The weights as a tree. That copies them all, so it is done once for a step's slices."""
         return self._optimizer.unpack(carry.weights)
 
@@ -156,7 +153,7 @@ class GradientStep:
         return self.clock.update * self.layout.steps_per_update + carry.norms[0].astype(jnp.int32)
 
     def loss(
-        self, carry: LearnerCarry, params: Tree, batch: Tree, index: Array
+        self, carry: LearnerCarry, params: Params, batch: Samples, index: Array
     ) -> dict[str, Array]:
         """`loss_per_sample`, for these columns of the data."""
         model = dataclasses.replace(
@@ -170,10 +167,10 @@ class GradientStep:
         )
         return loss_per_sample(self.agent, model, params, batch)
 
-    def gradient(self, carry: LearnerCarry, params: Tree, index: Array) -> GradientSums:
+    def gradient(self, carry: LearnerCarry, params: Params, index: Array) -> GradientSums:
         """The sums over these columns of the data."""
 
-        def total_loss(params: Tree, batch: Tree, index: Array) -> tuple[Array, Array]:
+        def total_loss(params: Params, batch: Samples, index: Array) -> tuple[Array, Array]:
             named = self.loss(carry, params, batch, index)
             table = jnp.where(batch.valid, jnp.stack([batch.valid, *named.values()]), 0.0)
             return jnp.where(batch.valid, named["loss"], 0.0).sum(), table.sum((1, 2))
@@ -194,9 +191,9 @@ class GradientStep:
         gradient, sums = self.layout.axes.psum((pack(local.gradient), local.sums))
         samples = sums[0]
         carry = self._watch_kl(carry, sums)
-        if moves := agent.trainable(number):
+        if trainable := agent.trainable(number):
             gradient = gradient | {
-                name: optax.tree.scale(x, gradient[name]) for name, x in moves.items()
+                name: optax.tree.scale(x, gradient[name]) for name, x in trainable.items()
             }
         scale = 1 / jnp.maximum(samples, 1.0) if agent.loss_reduction == "mean" else 1.0
         norm = (
@@ -211,11 +208,11 @@ class GradientStep:
             jax.tree.map(lambda x: x * scale, gradient),
             carry.optimizer,
             factor,
-            moves,
+            trainable,
         )
         params = self._optimizer.unpack(weights)
-        if (kept := agent.constrain(params)) is not params:
-            params = checks.like(agent, "constrain", kept, params)
+        if (projected := agent.constrain(params)) is not params:
+            params = checks.like(agent, "constrain", projected, params)
             weights = pack(params)
         target = agent.update_target(params, carry.target, number)
         stepped = carry._replace(
@@ -244,60 +241,7 @@ class GradientStep:
         return carry._replace(rate_factor=jnp.where(has_moved, adapted, carry.rate_factor))
 
 
-@dataclasses.dataclass(frozen=True)
-class Learning:
-    """One update's gradient steps, for all members of a device.
-
-    Attributes:
-        agent: Before any member's floats are bound.
-        model: Before any member's normalisers are bound.
-        members: [M, ...]
-        minibatches: [M, ...]
-        clock: How far training has come.
-        layout: Of the steps.
-        in_turn: Whether members learn one after another.
-    """
-
-    agent: Agent
-    model: Model
-    members: Member
-    minibatches: Minibatches
-    clock: Clock
-    layout: Layout
-    in_turn: bool
-
-    def map_members(self, method: Callable[..., _Result], *args: Tree) -> _Result:
-        """Call a method of every member's `GradientStep`. The arguments are [M, ...]."""
-
-        def one(member: Member, data: Tree, *args: Tree) -> _Result:
-            agent, model = bind(self.agent, self.model, member)
-            key = member_key(member.seed, Stream.LOSS, self.clock.update)
-            model, rest = (
-                dataclasses.replace(model, key=key),
-                (member.learner, data, self.clock, self.layout),
-            )
-            return method(GradientStep(agent, model, *rest), *args)
-
-        with jax.named_scope(launches.GRADIENT_STEPS):
-            return map_members(
-                one, self.members, self.minibatches.data, *args, in_turn=self.in_turn
-            )
-
-    def run(self, carry: LearnerCarry, first_step: int = 0) -> LearnerCarry:
-        """Take all the gradient steps from this one on."""
-
-        def steps(carry: LearnerCarry) -> LearnerCarry:
-            return self.map_members(
-                GradientStep.run, carry, self.minibatches.indices[:, first_step:]
-            )
-
-        is_warmup = self.agent.is_warming_up(self.clock)  # Then no sample is valid.
-        return (
-            steps(carry) if is_warmup is None else tuning.apply_if_needed(~is_warmup, steps, carry)
-        )
-
-
-def loss_per_sample(agent: Agent, model: Model, params: Tree, batch: Tree) -> dict[str, Array]:
+def loss_per_sample(agent: Agent, model: Model, params: Params, batch: Samples) -> dict[str, Array]:
     """The agent's loss and diagnostics in order of name, each with one float per sample."""
     result = agent.loss(model, params, batch)
     if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], dict)):

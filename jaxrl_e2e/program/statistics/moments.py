@@ -7,7 +7,7 @@ from jax import lax
 
 from jaxrl_e2e.backend import tuning
 from jaxrl_e2e.core.types import Array, Psum, Shard
-from jaxrl_e2e.program.compensated import CompensatedSum
+from jaxrl_e2e.program.statistics.compensated import CompensatedSum
 
 ROUNDING = 2.0**-26  # Of a float32, relative to its size. No real spread is smaller.
 

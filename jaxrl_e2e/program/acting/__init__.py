@@ -1,0 +1,1 @@
+"""Acting in envs: actors choose, steppers step, and `rollout` joins the two."""

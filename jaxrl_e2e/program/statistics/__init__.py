@@ -1,0 +1,1 @@
+"""Running sums and moments, and the normalisers that are made of them."""
