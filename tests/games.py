@@ -42,6 +42,29 @@ class Nim(rl.DeviceEnv):
         )
 
 
+class Recall(rl.DeviceEnv):
+    """Each player is shown a coin at its first move. At its second, naming a coin pays 1.
+
+    That is its own coin, or with `asks="other"`, the one that only the opponent has seen.
+    """
+
+    observation_space, action_space = rl.Discrete(3), rl.Discrete(2)
+    BLANK = 2
+
+    def __init__(self, asks="own"):
+        self.shift = int(asks == "other")
+
+    def reset_one(self, key):
+        coins = jax.random.randint(key, (2,), 0, 2)
+        return (coins, 0), rl.TimeStep(coins[0])
+
+    def step_one(self, state, action, key):
+        coins, time = state
+        reward = (time >= 2) & (action == coins[(time + self.shift) % 2])
+        shown = jnp.where(time == 0, coins[1], self.BLANK)
+        return (coins, time + 1), rl.TimeStep(shown, reward, time == 3, player=(time + 1) % 2)
+
+
 class Sides(rl.DeviceEnv):
     """Two agents are paid for action 0, and the third, ten times as much, for action 1."""
 

@@ -411,3 +411,52 @@ class Irregular:
         self.count = (self.count + arrives) * ~restarts
         ends = self.count == 3, self.count > 3
         return self.count[:, None], reward, *ends, {"jaxrl_e2e.waiting": self.waited > 0}
+
+
+class IrregularRecall(Irregular):
+    """As `Irregular`, but the first decision shows a coin, and naming it at the third pays 1."""
+
+    single_observation_space, single_action_space = spaces.Box(-1, 1, (1,)), spaces.Discrete(2)
+
+    def reset(self, seed=None):
+        self.random = np.random.default_rng(seed)
+        self.coin = self.random.integers(2, size=self.num_envs)
+        info = super().reset()[1]
+        return self._show(), info
+
+    def _show(self):
+        return np.where(self.count == 0, 2.0 * self.coin - 1, 0)[:, None]
+
+    def step(self, action):
+        tossed = self.random.integers(2, size=self.num_envs)
+        self.coin = np.where(self.count == 3, tossed, self.coin)
+        _, _, ended, cut, info = super().step(action)
+        return self._show(), 1.0 * (ended & (self.action == self.coin)), ended, cut, info
+
+
+class Pairs:
+    """PettingZoo's parallel API. Each agent is paid for naming its coin; `right` for the other."""
+
+    possible_agents = ["left_0", "right_0", "left_1"]
+
+    def observation_space(self, agent):
+        return spaces.Discrete(2)
+
+    def action_space(self, agent):
+        return spaces.Discrete(2)
+
+    def _toss(self):
+        self.coins = dict(zip(self.agents, self.random.integers(2, size=3).tolist(), strict=True))
+        return self.coins
+
+    def reset(self, seed=None, options=None):
+        if seed is not None:
+            self.random = np.random.default_rng(seed)
+        self.time, self.agents = 0, self.possible_agents
+        return self._toss(), {}
+
+    def step(self, actions):
+        self.time += 1
+        paid = {x: (actions[x] == self.coins[x]) != (x == "right_0") for x in self.agents}
+        rewards = {agent: float(is_paid) for agent, is_paid in paid.items()}
+        return self._toss(), rewards, dict.fromkeys(self.agents, self.time == 3), {}, {}

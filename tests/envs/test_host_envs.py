@@ -150,6 +150,9 @@ SHAPES = {
     "fewer steps": dict(agent="ppo", num_epochs=1, num_minibatches=3),
     "more steps": dict(agent="ppo", num_epochs=5, num_minibatches=4, num_seeds=2, mesh="1x2"),
     "sequences": dict(agent="impala", num_minibatches=1, memory="gru", memory_size=4),
+    "teams": dict(
+        env=simulator("Pairs"), teams={"left_*": "a", "*": "b"}, env_groups=2, mesh="1x1"
+    ),
     "replay": dict(
         agent="sac", gradient_steps=0.25, minibatch_size=8, replay_size=64, warmup_steps=0
     ),
@@ -165,9 +168,8 @@ def small_slices(monkeypatch):
 @pytest.mark.slow
 @pytest.mark.long
 def test_sliced_and_unsliced_learning_agree(shape, small_slices, monkeypatch):
-    flags = dict(
-        policy_lag=1, env_workers=0, optimizer="sgd", learning_rate=0.1, **WALK, **SHAPES[shape]
-    )
+    flags = WALK | dict(policy_lag=1, env_workers=0, optimizer="sgd", learning_rate=0.1)
+    flags |= SHAPES[shape]
     with Compiled(**flags) as sliced:
         before, after = sliced.weights(), sliced.advance(3).weights()
     monkeypatch.setattr(overlap.GradientSteps, "beside", one_after_the_other)
@@ -182,6 +184,7 @@ def test_sliced_and_unsliced_learning_agree(shape, small_slices, monkeypatch):
         (dict(num_epochs=1, num_minibatches=3, policy_lag=1), "sLr" * 6 + "sr" * 2),
         (dict(num_envs=9, agent="impala", num_minibatches=1), "sLr" * 5 + "sr" * 3),
         (dict(num_epochs=5, num_minibatches=4, policy_lag=1), "sLLr" * 8 + "L" * 4),
+        (SHAPES["teams"] | dict(env_groups=1, num_epochs=1, policy_lag=1), "sLr" * 8),
         (dict(num_epochs=1, num_minibatches=3, policy_lag=0), "sr" * 8 + "L" * 3),
     ],
 )

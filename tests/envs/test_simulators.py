@@ -56,7 +56,6 @@ def test_vector_envs_of_a_fixed_size_serve_members_groups_workers_and_an_evaluat
         (dict(env_kwargs={"mode": "SameStep"}), "SameStep.*NEXT_STEP"),
         (dict(env_kwargs={"mode": "Disabled"}), "Disabled.*NEXT_STEP"),
         (dict(action_repeat=2), "without the others"),
-        (dict(env=simulator("Irregular"), memory="gru"), "--frame_stack"),
         (dict(env=simulator("Hybrid"), agent="sac"), "ppo or impala"),
         (dict(env_python="absent/python"), "cannot be run"),
         (
@@ -86,6 +85,28 @@ def test_a_slot_that_waits_gives_whole_transitions_across_rollouts():
         assert (count[1:] == count[:-1] + 1)[valid].all()
         assert (before == np.maximum(count - 1, 0)).all()
     assert sum(x.valid.sum(0) for x in each).tolist() == [30, 17, 12, 9]
+
+
+WAITS_AND_RECALLS = dict(env=simulator("IrregularRecall"), memory="gru", memory_size=8, mesh="1x1")
+WAITS_AND_RECALLS |= dict(num_envs=4, hidden_sizes="8", num_minibatches=1)
+
+
+def test_the_loss_sees_the_memory_with_which_a_waiting_slot_decided():
+    """With fixed weights the ratio is 1. Short rollouts make many transitions span two."""
+
+    class Audited(rl.PPO):
+        def loss(self, model, params, batch):
+            log_prob = model.policy_and_value(params, batch.inputs)[0].log_prob(batch.action)
+            return super().loss(model, params, batch)[0], {"gap": abs(log_prob - batch.log_prob)}
+
+    with Compiled(**WAITS_AND_RECALLS, agent=Audited, rollout_length=5, learning_rate=0) as run:
+        assert run.advance(8).metrics()["gap"] < 1e-6
+
+
+def test_slots_that_wait_learn_to_remember():
+    flags = dict(rollout_length=32, total_steps=12_800, learning_rate=0.02, entropy_coef=0)
+    policy = rl.train(**WAITS_AND_RECALLS, **flags).policy()
+    assert rl.evaluate(policy, episodes=32, num_envs=4, greedy=True)["iqm"] == 1
 
 
 @pytest.mark.parametrize("python", [None, sys.executable])

@@ -8,8 +8,10 @@ import pytest
 from support import TINY, Compiled, hashes, make_env, probe, rows, simulator
 
 import jaxrl_e2e as rl
+from jaxrl_e2e.config import flagfiles
 from jaxrl_e2e.envs import check
-from jaxrl_e2e.experiments import export
+from jaxrl_e2e.experiments import breed, export, train
+from jaxrl_e2e.storage import weights
 
 SIDES = dict(env=f"{games.__file__}:Sides", teams={"left_*": "a", "*": "b"}, **TINY)
 LEARNING = SIDES | dict(total_steps=1024, learning_rate=0.03, entropy_coef=0)
@@ -44,6 +46,52 @@ def test_two_teams_play_a_random_opponent_in_both_seats(run):
     assert member["teams"] == {"a": 3, "b": 30}
     assert member["opponent_teams"] == pytest.approx({"a": 1.5, "b": 15}, rel=0.15)
     assert 100 < member["wins"] < 130 and member["wins"] + member["losses"] == 200
+
+
+def test_a_rollout_has_one_teams_steps(run):
+    steps = rl.rollout(run.policy(team="a"), steps=6)
+    assert steps.reward.tolist() == [[1, 1]] * 6
+    assert steps.truncated[:, 0].tolist() == [False, False, True] * 2
+    assert rl.rollout(run.policy(team="b"), steps=6).reward.tolist() == [10] * 6
+
+
+def test_teams_may_differ_in_their_floats():
+    own = {"a": {"learning_rate": 0}, "b": {"gamma": 0}}
+    run = rl.train(**LEARNING, team_settings=own, normalize_reward=False)
+    (member,) = run.summary["members"]
+    assert member["team/a/episode_return"] == pytest.approx(1.5, abs=0.3)
+    assert member["team/b/episode_return"] > 28
+    assert run.policy(team="b").value([50.0]) == pytest.approx(10, abs=1.5)  # With no future.
+    assert weights.read_npz(str(run.policy(team="b").export("b.npz")))[1]["flags"]["gamma"] == 0
+
+
+@pytest.mark.slow
+def test_teams_learn_while_their_simulators_step():
+    flags = LEARNING | dict(env=simulator("Pairs"), total_steps=2048, policy_lag=1, mesh="1x1")
+    (member,) = rl.train(**flags, env_workers=0).summary["members"]
+    assert member["team/a/episode_return"] > 2.8
+    assert member["team/b/episode_return"] > 2.8
+
+
+@pytest.mark.slow
+def test_teams_are_bred_as_a_whole(run, capsys):
+    untrained = rl.train(**LEARNING | dict(total_steps=32), team="b", seed=1)
+    for name, source in {"good": run, "bad": untrained}.items():
+        assert export.main([f"--run_dir={source.run_dir}", f"--out={name}.npz"]) == 0
+    run.policy(team="a").export("half.npz")
+    server = [f"--env={SIDES['env']}", "--out=next", "--episodes=8", "--total_steps=64"]
+    assert breed.main(["good.npz", "bad.npz", "half.npz", "--population=2", *server]) == 0
+    assert "half.npz is refused: it holds only one of several teams" in capsys.readouterr().err
+    assert train.main([*flagfiles.expand(["--flagfile=next/1.flags"]), "--run_dir=child"]) == 0
+    (child,) = rl.load_run("child").summary["members"]
+    assert child["team/a/episode_return"] > 2.7
+    assert child["team/b/episode_return"] > 27
+
+
+@pytest.mark.slow
+def test_an_agent_can_be_checked_on_teams():
+    passed = rl.check_agent("ppo", SIDES["env"], teams=SIDES["teams"])
+    assert "With the env, its weights move, and it takes only legal actions." in passed
 
 
 def test_a_frozen_team_keeps_another_runs_weights(run):
@@ -135,6 +183,14 @@ def test_a_central_critic_sees_the_state_or_else_every_agent():
         (dict(frozen_teams={"a": "absent"}), "For the team a.*does not exist"),
         (dict(frozen_teams={"a": "x"}, team="a"), "is frozen"),
         (dict(teams=None, team="a"), "one team"),
+        (dict(teams=None, team_settings={"a": {"gamma": 0.5}}), "one team"),
+        (dict(team_settings={"c": {"gamma": 0.5}}), "Unknown team"),
+        (dict(team_settings={"a": {"gama": 0.5}}), "For the team a.*Did you mean gamma"),
+        (dict(team_settings={"a": {"gamma": 2}}), "For the team a.*gamma"),
+        (dict(team_settings={"a": {"gamma": [0.5, 0.9]}}), "one number"),
+        (dict(team_settings={"a": {"num_epochs": 2}}), "only in the float settings"),
+        (dict(team_settings={"a": {"target_kl": 0.1}}), "for all teams too"),
+        (dict(team_settings={"a": 0.5}), "takes a dict"),
         (dict(UNLIKE, teams={"*": "all"}), "different spaces"),
         (dict(UNLIKE, teams=None, team="radio", agent="pqn"), "For the team pilot.*discrete"),
         (dict(central_critic=True, agent="pqn"), "agent with a critic"),

@@ -113,6 +113,61 @@ def test_self_play_solves_nim_and_is_scored_by_matches(agent, flags, capsys):
     assert report.main(["r", "--table=t.md"]) == 0 and "rating" in Path("t.md").read_text()
 
 
+RECALL = dict(num_envs=16, rollout_length=10, hidden_sizes="16", eval_every=0, total_steps=16_000)
+WITH_A_PAST = {
+    "memory": dict(memory="gru", memory_size=8, learning_rate=0.02, entropy_coef=0),
+    "frames": dict(frame_stack=2, learning_rate=0.02, entropy_coef=0),
+    "frames in a replay": dict(
+        agent="dqn", frame_stack=2, warmup_steps=320, replay_size=2000, gradient_steps=0.05
+    ),
+}
+
+
+def share_named(policy):
+    """How often the greedy policy names the coin that it is asked for."""
+    return rl.rollout(policy, steps=400).reward.reshape(-1, 4)[:, 2:].mean()
+
+
+@pytest.mark.parametrize("past", WITH_A_PAST)
+def test_each_player_learns_from_its_own_past(past):
+    policy = rl.train(games.Recall, **RECALL, **WITH_A_PAST[past]).policy()
+    assert share_named(policy) == 1
+    for coin in (0, 1):  # As a user plays one side: with a carry of its own.
+        _, carry = policy.step(coin)
+        assert policy.step(games.Recall.BLANK, carry)[0] == coin
+    (against_random,) = rl.evaluate(policy, episodes=64, greedy=True)["members"]
+    assert against_random["losses"] == 0
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("past", ["memory", "frames"])
+def test_nothing_passes_from_one_player_to_the_other(past):
+    """The critic could otherwise foresee the rewards, and the policy name the other's coin."""
+    flags = RECALL | WITH_A_PAST[past] | dict(env_kwargs={"asks": "other"})
+    run = rl.train(games.Recall, **flags)
+    assert np.nanmean(run.metrics["value_loss"][0, -10:]) > 0.5 * run.metrics["value_loss"][0, 5]
+    assert 0.35 < share_named(run.policy()) < 0.65
+
+
+def test_the_loss_sees_the_memory_with_which_each_player_moved():
+    """With fixed weights the ratio is 1, also through a double move and across rollouts."""
+
+    class Audited(rl.PPO):
+        def loss(self, model, params, batch):
+            log_prob = model.policy_and_value(params, batch.inputs)[0].log_prob(batch.action)
+            return super().loss(model, params, batch)[0], {"gap": abs(log_prob - batch.log_prob)}
+
+    flags = TINY | dict(rollout_length=7, memory="lstm", memory_size=4, learning_rate=0)
+    assert Compiled(env=games.Script, agent=Audited, **flags).advance(4).metrics()["gap"] < 1e-6
+
+
+def test_each_player_has_a_stack_of_its_own_frames():
+    """The moves are by players 0, 1, 1 and 0, and then 1 is shown the end."""
+    stacks = Compiled(env=games.Script, policy_lag=1, frame_stack=2, **TINY).rollouts(1)
+    expected = [[0, 0], [1, 1], [1, 2], [0, 3], [2, 4], [0, 0], [1, 1]]
+    assert stacks.inputs.observation[:7, 0].tolist() == expected
+
+
 def test_ratings_on_paper():
     def rating(points, *opponents):
         return matches.rating(np.array(points)[:, None], 100, np.array(opponents)[:, None])[0]
@@ -156,8 +211,7 @@ class OneSided(rl.DQN):
         (dict(agent=OneSided), "do not change their sign"),
         (dict(env_kwargs={"hidden": True}, agent="dqn"), "DQN bootstraps from it"),
         (dict(env_kwargs={"hidden": True}, agent="sac"), "SAC bootstraps from it"),
-        (dict(memory="gru"), "pass what one player has seen"),
-        (dict(frame_stack=2), "mix the two"),
+        (dict(action_repeat=2), "one player's move for the other"),
         (dict(env_kwargs={"hidden": True}), "--gae_lambda=1"),
         (dict(env_kwargs={"hidden": True}, agent="pqn"), "--q_lambda=1"),
     ],

@@ -22,8 +22,9 @@ _EARLIER_NAMES = {
     "pending.record.logits": "pending.record.0",
     "pending.record.value": "pending.record.1",
 }
+_VALUES = "pending.record.1"  # The first release kept none in a small network's pending rollout.
 _ADDED_ARRAYS = [
-    r"pending\.record\.1",  # Revision 0 kept no values for a small network.
+    re.escape(_VALUES),
     r"learner\.(.*\.)?moments\.(step\..*|reward\.largest)",
     r"actors\..*\.info\.fault%2F\w+",
 ]
@@ -59,6 +60,8 @@ class SavedArrays:
             for name, x in fresh.items()
             if name not in self._saved_as and may_be_absent(name) and name.split(".")[0] in parts
         }
+        if _VALUES in self._made:  # Without them, nothing right can be learned from the rollout.
+            self._made["pending.valid"] = jnp.zeros_like(fresh["pending.valid"])
         for prefix, depth in _rings_of_rollouts(checkpoint, fresh).items():
             old = checkpoint.on_host((prefix,))
             self._saved_as = {new: name for new, name in self._saved_as.items() if name not in old}

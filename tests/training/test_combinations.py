@@ -1,0 +1,107 @@
+"""Each combination of features trains and resumes exactly, or is refused for a stated reason."""
+
+import itertools
+import random
+import shutil
+
+import combined
+import pytest
+from support import TESTS, hashes, rows
+
+import jaxrl_e2e as rl
+
+FEATURES = {
+    "agent": ["ppo", "impala", "pqn", "sac", "dqn"],
+    "place": ["device", "host"],
+    "memory": ["none", "gru", "frames"],
+    "masks": [False, True],
+    "teams": [False, True],
+    "turns": [False, True],
+    "lag": [0, 1],
+    "devices": [1, 2],
+}
+# When a combination is refused, words of its message, and the sentence of limits.md that says so.
+LIMITS = [
+    (
+        lambda case: case["teams"] and case["turns"],
+        "one slot plays both sides|This env has one team",
+        "One policy plays both sides, so they cannot have teams",
+    ),
+    (
+        lambda case: case["memory"] == "gru" and case["agent"] in ("sac", "dqn"),
+        "has no --memory",
+        "SAC and DQN cannot be recurrent",
+    ),
+]
+STEPS_PER_UPDATE = 16
+
+
+def limit_of(case):
+    return next((limit for limit in LIMITS if limit[0](case)), None)
+
+
+def pairs_in(case):
+    return set(itertools.combinations(case.items(), 2))
+
+
+def draw(seed):
+    """Combinations that work, until they hold every pair of values that can; and some that fail."""
+    every = [dict(zip(FEATURES, x, strict=True)) for x in itertools.product(*FEATURES.values())]
+    random.Random(seed).shuffle(every)
+    working, chosen = [case for case in every if not limit_of(case)], []
+    missing = set().union(*map(pairs_in, working))
+    while missing:
+        chosen.append(max(working, key=lambda case: len(pairs_in(case) & missing)))
+        missing -= pairs_in(chosen[-1])
+    return chosen, [case for case in every if limit_of(case)][:12]
+
+
+WORKING, REFUSED = draw(seed=0)
+
+
+def name_of(case):
+    return " ".join(f"{name}={x}" for name, x in case.items() if x not in (False, "none"))
+
+
+def flags_of(case):
+    env, kwargs = combined.OnDevice, {name: case[name] for name in ("masks", "teams", "turns")}
+    if case["place"] == "host":
+        several = combined.InTurns if case["turns"] else combined.Parallel
+        env = several if case["teams"] or case["turns"] else combined.Single
+        kwargs = {"masks": case["masks"]}
+    flags = dict(env=env, env_kwargs=kwargs, agent=case["agent"], policy_lag=case["lag"])
+    flags |= dict(num_envs=4, rollout_length=4, hidden_sizes="4", mesh=f"1x{case['devices']}")
+    flags |= dict(total_steps=4 * STEPS_PER_UPDATE, log_every=STEPS_PER_UPDATE, eval_every=0)
+    flags |= dict(env_workers=0, quiet=True)
+    if case["teams"]:
+        flags["teams"] = {"left_*": "left", "*": "right"}
+    if case["agent"] in ("sac", "dqn"):
+        flags |= dict(warmup_steps=0, gradient_steps=0.125, replay_size=48, minibatch_size=8)
+    else:
+        flags |= dict(num_minibatches=2)
+    past = {"none": {}, "gru": dict(memory="gru", memory_size=4), "frames": dict(frame_stack=2)}
+    return flags | past[case["memory"]]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("case", WORKING, ids=name_of)
+def test_it_trains_and_resumes_exactly(case):
+    flags = flags_of(case)
+    rl.train(**flags, run_dir="resumed", callback=lambda new: new[0]["step"] > STEPS_PER_UPDATE)
+    stopped = hashes("resumed")
+    if case["place"] == "host" and case["turns"]:  # Its episodes start anew, but always alike.
+        shutil.copytree("resumed", "whole")
+    for name in ("resumed", "whole"):
+        (member,) = rl.train(**flags, run_dir=name).summary["members"]
+        assert member["status"] == "ok"
+    assert hashes("resumed") != stopped
+    assert hashes("resumed") == hashes("whole")
+    assert rows("resumed") == rows("whole")
+
+
+@pytest.mark.parametrize("case", REFUSED, ids=name_of)
+def test_it_is_refused_for_a_reason_that_the_manual_gives(case):
+    _, message, sentence = limit_of(case)
+    with pytest.raises(rl.UsageError, match=message):
+        rl.train(**flags_of(case))
+    assert sentence in (TESTS.parent / "docs/limits.md").read_text("utf-8")
