@@ -32,7 +32,7 @@ class EnvOptions:
         are_workers_given: If not, a vector env runs in this process.
         python: The interpreter under which a Python env runs, if not this one.
         seed: The run's, for a simulator that takes one only as it starts.
-        platform: That of the program which the env joins.
+        platform: Where the program runs that the env joins.
         timeout: Seconds that a step or a reset of a Python env may take.
         correct_spaces: Whether mistakes in the spaces of Navix and EnvPool are corrected.
         enforce_time_limit: Whether `DeviceEnv.time_limit` truncates episodes.

@@ -42,7 +42,8 @@ def test_init_training_and_evaluation_compile_within_their_launches(name, capsys
 
     with capsys.disabled():
         print(f"\n{name}\n{output[output.index('Memory') :]}")
-    assert 100 < figure("per update") <= budget and figure("for init") < 1000
+    assert 100 < figure("per update") <= budget
+    assert figure("for init") < 1000
     assert min(map(figure, ["per env step", "per gradient step", "per step of evaluation"])) > 3
     assert (figure("per update, at branches") > 0) == (name == "pqn")
 

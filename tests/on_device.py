@@ -91,7 +91,8 @@ def test_a_killed_run_resumes_exactly_and_can_be_evaluated_while_it_lives():
     end = rows("killed")[-1]["step"] + 32_000
     for name in ("killed", "whole"):
         rl.train(**flags, run_dir=name, callback=lambda rows: rows[0]["step"] >= end)
-    assert hashes("killed") == hashes("whole") and rows("killed") == rows("whole")
+    assert hashes("killed") == hashes("whole")
+    assert rows("killed") == rows("whole")
 
 
 def test_a_host_env_may_compute_with_jax():

@@ -32,7 +32,8 @@ class Walk(gym.Env):
         return self.x, {}
 
     def step(self, action):
-        assert action.dtype == np.int64 and self.action_space.contains(action)
+        assert action.dtype == np.int64
+        assert self.action_space.contains(action)
         self.steps, self.time = self.steps + 1, self.time + 1
         time.sleep(self.pause * self.np_random.random())
         self.x += action + self.np_random.normal(size=2)
@@ -91,9 +92,8 @@ class Strict(gym.Env):
         return self._show()
 
     def step(self, action):
-        assert self.action_space.contains(action) and action.dtype == self.action_space.dtype, (
-            action
-        )
+        assert self.action_space.contains(action), action
+        assert action.dtype == self.action_space.dtype, action
         assert not self.masked or self.mask[action - 10], "illegal action"
         self.time += 1
         observation, info = self._show()
@@ -361,7 +361,8 @@ class Hybrid(gym.Env):
         return self.cue, {"action_mask": {"force": None, "rest": ([1, 1, 0], [1, 1])}}
 
     def step(self, action):
-        assert self.action_space.contains(action) and action["rest"][0] != 3, action
+        assert self.action_space.contains(action), action
+        assert action["rest"][0] != 3, action
         reward = (action["rest"][0] == 1 + self.cue) - abs(
             action["force"][0] - 2 - 4 * self.cue
         ) / 4

@@ -49,7 +49,8 @@ def test_released_flags_remain():
 @pytest.mark.parametrize("name", RELEASED["arguments"])
 def test_every_public_argument_is_documented(name):
     text = inspect.getdoc(operator.attrgetter(name)(rl))
-    assert text and [p.name for p in arguments_of(name) if f"{p.name}:" not in text] == []
+    assert text
+    assert [p.name for p in arguments_of(name) if f"{p.name}:" not in text] == []
 
 
 @pytest.mark.slow

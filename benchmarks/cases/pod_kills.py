@@ -89,7 +89,8 @@ def main():
             print(
                 f"{run_dir}: {'identical' if is_same else 'DIFFERENT'} after {counts}", flush=True
             )
-            assert is_same and not any(Path("b").iterdir())
+            assert is_same
+            assert not any(Path("b").iterdir())
 
 
 if __name__ == "__main__":

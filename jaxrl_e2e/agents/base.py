@@ -228,7 +228,8 @@ class Agent:
         Returns:
             The `Model` around the module from `build_network`. It holds no weights.
         """
-        assert self.hidden_sizes is not None and self.activation is not None
+        assert self.hidden_sizes is not None
+        assert self.activation is not None
         is_named = isinstance(self.network, str) and usercode.is_users(self.network)
         architecture = torsos.Architecture(
             observation_space=observation_space,

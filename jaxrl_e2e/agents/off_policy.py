@@ -94,7 +94,8 @@ class OffPolicyAgent(Agent):
 
     @property
     def _ring(self) -> Ring:
-        assert self.batch_size and self.rollout_length
+        assert self.batch_size
+        assert self.rollout_length
         return Ring(
             rollouts=math.ceil(self.replay_size / self.batch_size),
             rollout_length=self.rollout_length,
@@ -122,7 +123,8 @@ class OffPolicyAgent(Agent):
         Returns:
             Arrays [samples, N, ...], for `make_minibatches`.
         """
-        assert self.batch_size and self.minibatch_size
+        assert self.batch_size
+        assert self.minibatch_size
         samples = round(self.gradient_steps * self.batch_size)
         samples *= minibatches.samples_per_slot(shard, self.minibatch_size)
         age = self._ring.draw(shard.keys, samples, shard.clock.update)

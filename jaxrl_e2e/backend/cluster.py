@@ -43,7 +43,8 @@ def join(placement: Placement, gpus: tuple[int, ...] | None) -> None:
     arguments: Values = {}
     if placement.coordinator is not None:
         host, _, port = placement.coordinator.rpartition(":")
-        assert placement.process_id is not None and placement.num_processes is not None
+        assert placement.process_id is not None
+        assert placement.num_processes is not None
         if not host or not port.isdigit() or not 0 < int(port) < 65536:
             raise UsageError(f"--coordinator={placement.coordinator}: write it as HOST:PORT.")
         if placement.process_id >= placement.num_processes:

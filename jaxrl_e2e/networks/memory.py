@@ -28,7 +28,8 @@ class Memory(nn.Module):
             pair, output = cell(tuple(jnp.split(memory, 2, -1)), features)
             return jnp.concatenate(pair, -1), output
 
-        assert inputs.memory is not None and inputs.first is not None
+        assert inputs.memory is not None
+        assert inputs.first is not None
         cell_type = nn.GRUCell if self.kind == "gru" else nn.OptimizedLSTMCell
         cell = cell_type(self.size, dtype=self.dtype, name="cell")
         unroll = nn.scan(step, variable_broadcast="params", split_rngs={"params": False})
@@ -48,7 +49,8 @@ class MinGRU(nn.Module):
 
     @nn.compact
     def __call__(self, x: Array, inputs: Inputs) -> tuple[Array, Array]:
-        assert inputs.memory is not None and inputs.first is not None
+        assert inputs.memory is not None
+        assert inputs.first is not None
         gates = nn.Dense(3 * self.size, dtype=self.dtype, name="gates")(x).astype(jnp.float32)
         candidate, update, output = jnp.split(gates, 3, -1)
         # Units start with time scales from 2 to 50 steps.

@@ -70,7 +70,7 @@ class Model:
         architecture: The network settings from which that module was built.
         head: The action space's head, which makes a distribution of the module's logits.
         scalers: The normalisers, by the path of an observation's part.
-        reward_scaler: That of rewards, if they are normalised.
+        reward_scaler: The normaliser of rewards, if they are normalised.
         target: From `Agent.update_target`. It is not there in `act`.
         state: From `Agent.update_state`.
         clock: How far training has come. It is not there in `act`, nor are the next two.

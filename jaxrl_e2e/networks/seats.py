@@ -38,7 +38,8 @@ def unroll(predict: Callable[[Inputs], Prediction], inputs: Inputs, initial: Mem
     """
 
     def step(both: Memory, row: Inputs) -> tuple[Memory, Prediction]:
-        assert row.first is not None and row.seat is not None
+        assert row.first is not None
+        assert row.seat is not None
         both = select_rows(row.first, for_both(initial), both)
         single = row._replace(memory=take(both, row.seat), seat=None)
         prediction = index_tree(predict(index_tree(single, None)), 0)

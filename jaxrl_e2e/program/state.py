@@ -154,8 +154,8 @@ class Lineup(NamedTuple):
     """[M, ...] All that members need to act.
 
     Attributes:
-        seed: As in `Members`.
-        hyper: As in `Members`.
+        seed: From which each member's random keys are made.
+        hyper: Each member's floats and env parameters.
         learners: By team.
         opponent: In a match, whom each member plays. None for a random player.
     """

@@ -27,7 +27,9 @@ RND, TD3 = f"{EXAMPLES}/rnd.py:RND", f"{EXAMPLES}/td3.py:TD3"
 )
 def test_the_examples_and_our_own_agents_keep_the_contract(agent, flags):
     passed = "\n".join(rl.check_agent(agent, **flags))
-    assert "with several devices" in passed and "resumes exactly" in passed and "ONNX" in passed
+    assert "with several devices" in passed
+    assert "resumes exactly" in passed
+    assert "ONNX" in passed
 
 
 @pytest.mark.slow

@@ -35,7 +35,8 @@ def test_the_actor_stays_at_chance_and_the_critic_knows_the_cue(agent, flags, ca
     actions = policy.step(CUES)[0]
     assert actions[0] == actions[1] == policy.step({"state": [1.0]})[0]
     values = policy.value(CUES)  # With a chance p of guessing 0, they are p and 3 - p.
-    assert values.sum() == pytest.approx(3, abs=0.15) and -0.1 < values[0] < 1.1
+    assert values.sum() == pytest.approx(3, abs=0.15)
+    assert -0.1 < values[0] < 1.1
     session = onnxruntime.InferenceSession(policy.export("policy.onnx"))
     assert {x.name for x in session.get_inputs()} - {"memory"} == {"observation.state"}
 

@@ -98,7 +98,8 @@ def test_the_recipes_sweep_resume_and_are_stored_together():
     )
     rl.train(**flags, run_dir="resumed", callback=lambda rows: True)
     run, _ = (rl.train(**flags, run_dir=name) for name in ("resumed", "whole"))
-    assert hashes("whole") == hashes("resumed") and rows("whole") == rows("resumed")
+    assert hashes("whole") == hashes("resumed")
+    assert rows("whole") == rows("resumed")
     np.testing.assert_allclose(run.metrics["entropy_coef"][0], [0.04, 0.03, 0.02, 0.01], 1e-5)
     np.testing.assert_allclose(run.metrics["learning_rate"][:, 0], [3e-3 / 1.5**3, 1e-2], 1e-4)
     assert (run.config["entropy_coef"], run.config["optimizer"]) == ("linear(0.04,0.0)", "muon")
@@ -117,7 +118,8 @@ def test_a_loss_reads_the_schedule_the_progress_and_fresh_randomness():
     metrics = rl.train(agent=Reading, **flags).metrics
     np.testing.assert_allclose(metrics["seen"][0], [2, 3, 4, 5])
     np.testing.assert_allclose(metrics["progress"][0], [0, 0.25, 0.5, 0.75])
-    assert len(set(metrics["drawn"][0])) == 4 and abs(metrics["drawn"].mean() - 0.5) < 0.1
+    assert len(set(metrics["drawn"][0])) == 4
+    assert abs(metrics["drawn"].mean() - 0.5) < 0.1
 
 
 @pytest.mark.parametrize(

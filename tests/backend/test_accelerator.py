@@ -40,7 +40,8 @@ def test_it_computes_what_the_cpus_program_does(flags, monkeypatch):
     _, gradient, metrics = change()
     tune_as_accelerator(monkeypatch)
     run, other, other_metrics = change()
-    assert run.program.update.perf.unroll > 1 and np.abs(gradient).max() > 0.01
+    assert run.program.update.perf.unroll > 1
+    assert np.abs(gradient).max() > 0.01
     np.testing.assert_allclose(other, gradient, atol=2e-5, rtol=1e-3)
     assert other_metrics == pytest.approx(metrics, rel=1e-3, abs=1e-5)
 

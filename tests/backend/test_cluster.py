@@ -45,7 +45,8 @@ def test_two_processes_match_one_on_the_same_mesh(start, agent, env, mesh):
     one = rl.train(**flags)
     (status, output), (other, silence) = map(finish, processes)
     assert (status, other) == (0, 0), output + silence
-    assert "2 processes" in output and "Finished" not in silence
+    assert "2 processes" in output
+    assert "Finished" not in silence
     for ours, theirs in zip(rows("two"), rows(one.run_dir), strict=True):
         np.testing.assert_allclose(
             *(np.array(list(r.values()), float) for r in (ours, theirs)), 1e-4, 1e-6
@@ -64,7 +65,8 @@ def test_a_population_breeds_and_is_evaluated_across_two_processes(start):
         assert status == 0, output
     Path("two [2]").rename("two")
     lineage = lines("two/lineage.jsonl")
-    assert lineage == lines("one/lineage.jsonl") and lineage[2]["parent"] == lineage[3]["parent"]
+    assert lineage == lines("one/lineage.jsonl")
+    assert lineage[2]["parent"] == lineage[3]["parent"]
     assert [row["eval_return"] for row in rows("two")] == [r["eval_return"] for r in rows("one")]
     values = [rl.load_policy(run, 1, "best").value(np.full(4, 0.01)) for run in ("one", "two")]
     assert values[0] == pytest.approx(values[1], abs=1e-4)
@@ -98,10 +100,12 @@ def test_hosts_with_no_common_disk_save_resume_and_start_from_weights(start):
         rl.train(**some | dict(run_dir=f"whole_{steps}"))
         for status, output in map(finish, processes):
             assert status == 0, output
-    assert hashes("disk/r") == hashes("whole_256") and rows("disk/r") == rows("whole_256")
+    assert hashes("disk/r") == hashes("whole_256")
+    assert rows("disk/r") == rows("whole_256")
     assert not any(Path("other").iterdir())
     for status, output in map(finish, start(flags | other, flags)):
-        assert status == 2 and "is on the host of process 1" in output, output
+        assert status == 2, output
+        assert "is on the host of process 1" in output, output
 
 
 @pytest.mark.slow
@@ -141,16 +145,16 @@ def test_when_one_dies_the_other_exits(start):
     wait_for(lambda: rows("r"), processes[0])
     processes[1].kill()
     status, output = finish(processes[0], 30)
-    assert status == 1 and "another process" in output, output
+    assert status == 1, output
+    assert "another process" in output, output
 
 
 @pytest.mark.slow
 def test_different_flags_are_refused_in_both(start):
     for process in start(ENDLESS, ENDLESS | dict(gamma=0.5)):
         status, output = finish(process)
-        assert status == 2 and "--gamma: process 0 has 0.99, and process 1 has 0.5" in output, (
-            output
-        )
+        assert status == 2, output
+        assert "--gamma: process 0 has 0.99, and process 1 has 0.5" in output, output
 
 
 @pytest.mark.parametrize(("alone", "words"), [(1, "did not answer"), (0, "did not all connect")])
@@ -158,7 +162,9 @@ def test_different_flags_are_refused_in_both(start):
 def test_a_missing_peer_times_out_clearly(start, alone, words):
     (process,) = start(*[None] * alone, ENDLESS | dict(connect_timeout=1))
     status, output = finish(process)
-    assert status == 1 and words in output and output.count("\n") == 1, output
+    assert status == 1, output
+    assert words in output, output
+    assert output.count("\n") == 1, output
 
 
 @pytest.mark.parametrize(

@@ -42,7 +42,8 @@ def test_results_and_gradients_are_xlas(name):
     params = jax.tree.map(lambda p: random.normal(0, 0.2, (2, *p.shape)).astype("f4"), shapes)
     f = jax.vmap(jax.value_and_grad(lambda *a: jnp.sin(layer.apply(*a)).sum(), (0, 1)))
     ours, stock = (jax.jit(g).lower(params, x) for g in (with_cpu_rewrites(f), f))
-    assert is_fast(ours) == (name in LAYERS) and not is_fast(stock)
+    assert is_fast(ours) == (name in LAYERS)
+    assert not is_fast(stock)
     results = (jax.tree.leaves(g.compile()(params, x)) for g in (ours, stock))
     for a, b in zip(*results, strict=True):
         np.testing.assert_allclose(a, b, atol=2e-3)

@@ -63,10 +63,14 @@ use(2)
 @pytest.mark.slow
 def test_train_quotes_the_reason_and_evaluate_turns_to_the_cpu(beside_a_card):
     status, output = finish(launch(environment=beside_a_card, env="CartPole-v1"))
-    assert status == 2 and output.count("\n") == 1 and Path("touched").read_text() == "", output
-    assert "pid 7" in output and "Another process holds it" in output
+    assert status == 2, output
+    assert output.count("\n") == 1, output
+    assert Path("touched").read_text() == "", output
+    assert "pid 7" in output
+    assert "Another process holds it" in output
     status, output = finish(launch("evaluate", environment=beside_a_card, run_dir="r", episodes=2))
-    assert status == 0 and "This runs on the CPU" in output, output
+    assert status == 0, output
+    assert "This runs on the CPU" in output, output
     assert Path("touched").read_text() == "false"
 
 
@@ -88,4 +92,5 @@ def test_train_quotes_the_reason_and_evaluate_turns_to_the_cpu(beside_a_card):
 def test_each_failure_gets_its_remedy(platform, reason, words, monkeypatch):
     monkeypatch.setattr(hardware, "_has_plugin", lambda _: False)
     message = hardware.explain_failure(platform, reason)
-    assert reason in message and words in message
+    assert reason in message
+    assert words in message

@@ -53,7 +53,8 @@ def test_a_report_pools_neither_other_physics_nor_other_lambdas():
         rl.train(lambda g=gravity: Steady(g), **HOSTED | dict(seed=seed, run_dir=f"runs/l{seed}"))
     assert report.main(["runs", "--csv=r.csv"]) == 0
     scores = [line for line in Path("r.csv").read_text().splitlines() if line[:7] == "scores,"]
-    assert len(scores) == 4 and sum("env.gravity=" in line for line in scores) == 2
+    assert len(scores) == 4
+    assert sum("env.gravity=" in line for line in scores) == 2
 
 
 CELL = """

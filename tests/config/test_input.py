@@ -246,7 +246,9 @@ def test_the_binary_exits_2_with_one_line():
 def test_help_shows_the_agents_own_flags_in_groups():
     command = [sys.executable, "-m", "jaxrl_e2e.experiments.train", "--agent=sac", "--help"]
     text = subprocess.run(command, capture_output=True, text=True, check=True).stdout
-    assert "\nNetwork:\n" in text and "--replay_size" in text and "--clip_epsilon" not in text
+    assert "\nNetwork:\n" in text
+    assert "--replay_size" in text
+    assert "--clip_epsilon" not in text
 
 
 def test_none_leaves_a_subclasses_default_to_the_preset():

@@ -48,7 +48,8 @@ def checked(name, kwargs):
 def test_adapter_keeps_the_contract(name, kwargs):
     found = checked(name, kwargs)
     assert (found.faults, found.warnings) == ([], [])
-    assert found.returns and np.isfinite(found.returns).all()
+    assert found.returns
+    assert np.isfinite(found.returns).all()
 
 
 @pytest.mark.parametrize("kind", ["Team", "RllibTeam"])

@@ -25,8 +25,10 @@ def test_achievements_add_up_to_the_return_also_at_the_time_limit():
     run = rl.train("craftax/Craftax-Classic-Symbolic-v1", env_kwargs={"max_timesteps": 30}, **flags)
     (member,) = run.summary["members"]
     rates = [x for name, x in member.items() if name.startswith("achievement/")]
-    assert len(rates) == 22 and member["achievement/collect_diamond"] == 0
+    assert len(rates) == 22
+    assert member["achievement/collect_diamond"] == 0
     assert run.metrics["episode_length"][0, 0] == pytest.approx(30, abs=0.5)
     # Each achievement earns 1. A point of health is worth 0.1, and few are lost so early.
-    assert sum(rates) / 100 == pytest.approx(member["episode_return"], abs=0.06) and sum(rates) > 20
+    assert sum(rates) / 100 == pytest.approx(member["episode_return"], abs=0.06)
+    assert sum(rates) > 20
     assert run.metrics["crafter_score"][0, 0] == pytest.approx(member["crafter_score"])

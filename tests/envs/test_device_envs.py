@@ -46,7 +46,8 @@ def test_cartpole_follows_the_raw_env_and_resets_afresh():
         assert done == (t == end)
     np.testing.assert_array_equal(seen.first[1:], seen.terminated[:-1])
     starts = seen.observation[seen.first]
-    assert len(np.unique(starts, axis=0)) == len(starts) > 4 and np.abs(starts).max() <= 0.05
+    assert len(np.unique(starts, axis=0)) == len(starts) > 4
+    assert np.abs(starts).max() <= 0.05
 
 
 @struct.dataclass
@@ -155,4 +156,5 @@ def test_both_constellations_give_the_same_rewards():
         np.testing.assert_allclose(timestep.observation, list(seen.values()), atol=1e-5)
         assert (state.time == device.time_limit) == cut["observer_0"]
         total += sum(rewards.values())
-    assert total > 100 and not python.agents
+    assert total > 100
+    assert not python.agents

@@ -213,6 +213,7 @@ def test_the_learner_sees_what_the_game_did(seed):
         assert seen.reward[:, slot].tolist() == reward.tolist()
         assert seen.terminated[:, slot].tolist() == terminated.tolist()
         episodes, endings = episodes + ended, endings | set(terminated[:-1][~valid[1:]])
-    assert endings == {True, False} and metrics["episodes"] == len(episodes)
+    assert endings == {True, False}
+    assert metrics["episodes"] == len(episodes)
     logged = metrics["episode_return"], metrics["episode_length"]
     assert logged == pytest.approx(np.mean(episodes, 0))

@@ -235,7 +235,8 @@ def test_an_env_that_hangs_as_it_starts_obeys_sigterm(place, index, workers):
     wait_for(Path("hanging").exists, process)
     process.send_signal(signal.SIGTERM)
     status, output = finish(process, 30)
-    assert status == 75 and "Stopped by SIGTERM" in output, output
+    assert status == 75, output
+    assert "Stopped by SIGTERM" in output, output
 
 
 @pytest.mark.parametrize(("place", "index"), [("constructor", 0), ("reset", 0), ("constructor", 2)])

@@ -29,9 +29,8 @@ def test_the_mover_sees_the_board_and_only_a_winning_move_pays(name):
     (boards,), is_over = jax.tree.leaves(steps.observation), steps.terminated
     own, other = np.moveaxis(boards.sum((2, 3), dtype=int), -1, 0)
     assert (other - own == steps.player)[~is_over].all()  # The second player is a stone behind.
-    assert (
-        set(steps.reward[is_over & (own + other < 9)]) == {1} and not steps.reward[~is_over].any()
-    )
+    assert set(steps.reward[is_over & (own + other < 9)]) == {1}
+    assert not steps.reward[~is_over].any()
 
 
 def test_a_player_may_move_twice_and_lose_on_the_own_move():
@@ -118,7 +117,8 @@ def test_a_game_of_more_players_is_refused(name):
 def test_every_mpe_and_classic_env_opens_without_a_wrapper(name):
     env = make_env(f"pettingzoo/{name}", central_critic=name.startswith("simple_tag"))
     is_cooperative = name.startswith(("simple", "collect", "rps", "hanabi"))
-    assert env.has_turns != is_cooperative and env.is_hosted
+    assert env.has_turns != is_cooperative
+    assert env.is_hosted
     assert bool(env.named_teams) == any(
         x in name for x in ("adversary", "crypto", "push", "speaker", "tag", "world", "collect")
     )
@@ -130,7 +130,8 @@ def test_every_mpe_and_classic_env_opens_without_a_wrapper(name):
 )
 def test_a_suites_env_trains(name):
     run = rl.train(name, total_steps=256, log_every=256, **TINY)
-    assert run.metrics["episodes"].sum() > 0 and np.isfinite(run.metrics["loss"]).all()
+    assert run.metrics["episodes"].sum() > 0
+    assert np.isfinite(run.metrics["loss"]).all()
     assert ("rating" in run.metrics) == ("leduc" in name)
 
 
@@ -143,12 +144,15 @@ def test_jaxmarl_teams_get_the_raw_envs_observations_and_time_limit():
         ours = run.state.teams[team].slots.actor.timestep.observation[0, 0]
         np.testing.assert_allclose(ours, raw.get_obs(state)[agent], atol=1e-6)
     rollout = run.advance(3).state.teams["listener"].pending
-    assert not rollout.valid.all() and not rollout.terminated.any()
+    assert not rollout.valid.all()
+    assert not rollout.terminated.any()
 
 
 @pytest.mark.slow
 def test_a_dead_smax_unit_stays_in_the_episode_with_one_legal_action():
     steps = random_play(make_env("jaxmarl/SMAX_3m", central_critic=True, info_keys=("won",)))
     is_dead = (steps.action_mask.sum(-1) == 1) & ~steps.done
-    assert is_dead.any() and steps.terminated.any() and not np.nanmax(steps.info["won"])
+    assert is_dead.any()
+    assert steps.terminated.any()
+    assert not np.nanmax(steps.info["won"])
     assert steps.observation["world_state"].shape[-1] == 72

@@ -116,7 +116,8 @@ def test_atari_equals_raw_envpool_across_lives_games_and_time_limits(monkeypatch
 def test_trains_on_pong_with_the_nature_cnn(agent):
     flags = dict(num_envs=2, rollout_length=4, num_minibatches=1, num_epochs=1, total_steps=24)
     run = rl.train("Pong-v5", agent, preset=f"{agent}_pong", hidden_sizes="16", **flags)
-    assert np.isfinite(run.metrics["value_loss"][0, -1]) and run.config["env"] == "envpool/Pong-v5"
+    assert np.isfinite(run.metrics["value_loss"][0, -1])
+    assert run.config["env"] == "envpool/Pong-v5"
     np.testing.assert_allclose(
         run.metrics["frames_per_second"], 4 * run.metrics["steps_per_second"], atol=0.3
     )
@@ -228,10 +229,10 @@ def test_a_fault_ends_the_run_with_a_good_checkpoint_and_no_process(fault, words
     )
     with pytest.raises(rl.RunError, match=words):
         rl.train(**WALK, **flags, mesh="1x2", env_workers=2, run_dir="r")
-    assert summary("r")["status"] == "failed" and summary("r")["members"][0]["status"] == "ok"
-    assert (
-        checkpoints.steps_in(Path("r")) == [summary("r")["steps"]] and summary("r")["steps"] >= 64
-    )
+    assert summary("r")["status"] == "failed"
+    assert summary("r")["members"][0]["status"] == "ok"
+    assert checkpoints.steps_in(Path("r")) == [summary("r")["steps"]]
+    assert summary("r")["steps"] >= 64
     assert np.isfinite(rl.load_policy("r").value(np.zeros(2)))
     assert_gone({note[2] for note in notes()} - {str(os.getpid())})
 
@@ -246,7 +247,8 @@ def test_sigterm_does_not_wait_for_a_stuck_env_and_a_resume_has_new_seeds(capsys
     assert_gone(note[2] for note in notes())
     before = hashes("r")
     rl.train(run_dir="r", max_minutes=1e-6, env_workers=0)
-    assert hashes("r") == before and "starts new episodes" in capsys.readouterr().out
+    assert hashes("r") == before
+    assert "starts new episodes" in capsys.readouterr().out
     assert len({note[1] for note in notes()} - {"0"}) == 8
 
 
@@ -298,4 +300,5 @@ def test_an_env_whose_info_is_none_logs_null():
 
     flags = dict(num_envs=2, rollout_length=8, hidden_sizes="4", total_steps=16, env_workers=0)
     run = rl.train(lambda: NoInfo(gymnasium.make("CartPole-v1")), log_info="x", **flags)
-    assert np.isnan(run.metrics["info/x"]).all() and run.metrics["reward_per_step"][0, 0] == 1
+    assert np.isnan(run.metrics["info/x"]).all()
+    assert run.metrics["reward_per_step"][0, 0] == 1

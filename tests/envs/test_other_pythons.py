@@ -25,7 +25,8 @@ def test_gyms_cartpole_learns_and_its_time_limit_is_no_termination():
     flags = dict(env="CartPole-v1", env_python=str(GYM_PYTHON), env_workers=0)
     with Compiled(**flags, env_kwargs={"max_episode_steps": 3}, policy_lag=1, **TINY) as run:
         rollout = run.rollouts(1)
-    assert rollout.valid[:, 0].tolist() == [1, 1, 1, 0] * 2 and not rollout.terminated.any()
+    assert rollout.valid[:, 0].tolist() == [1, 1, 1, 0] * 2
+    assert not rollout.terminated.any()
     run = rl.train(**flags, total_steps="25k", learning_rate=3e-3)
     assert run.config["env"] == "gym/CartPole-v1"
     assert run.summary["members"][0]["episode_return"] > 100
@@ -36,15 +37,15 @@ def test_ppo_learns_a_masked_hybrid_action_from_pictures(loopback, monkeypatch):
     run = rl.train(
         **unity_player("."), total_steps=20_000, entropy_coef=0, **SMALL | dict(learning_rate=3e-3)
     )
-    assert run.config["num_envs"] == 8 and run.metrics["episode_length"][0, -1] == pytest.approx(
-        5, abs=0.02
-    )
+    assert run.config["num_envs"] == 8
+    assert run.metrics["episode_length"][0, -1] == pytest.approx(5, abs=0.02)
     seen = {"vector": np.zeros((2, 2)), "camera": np.arange(2).repeat(25).reshape(2, 1, 5, 5)}
     action = run.policy().act(seen, action_mask=np.tile([1, 1, 0], (2, 1)))
     np.testing.assert_allclose(action["continuous"], [[-0.5], [0.5]], atol=0.2)
     assert action["discrete"].tolist() == [0, 1]
     (played,) = rl.evaluate(run, episodes=12, greedy=True)["members"]
-    assert min(played["returns"]) > 4.3 and set(played["lengths"]) == {5}
+    assert min(played["returns"]) > 4.3
+    assert set(played["lengths"]) == {5}
 
 
 def test_sac_learns_at_lag_1_and_bootstraps_only_interrupted_episodes(loopback):

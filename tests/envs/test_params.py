@@ -26,8 +26,10 @@ def test_a_range_is_drawn_once_per_episode_on_any_mesh():
     flags = DIAL | dict(env_params={"pay": "uniform(2,3)"}, policy_lag=1, rollout_length=30)
     one, two = (Compiled(**flags, mesh=mesh).rollouts(1) for mesh in ("1x1", "1x2"))
     paid = one.reward.reshape(10, 3, 4)
-    assert (paid[:, 0] == paid[:, 1]).all() and len(np.unique(paid[:, 0])) == 40
-    assert 2 <= paid[:, 0].min() < 2.2 and 2.8 < paid.max() <= 3
+    assert (paid[:, 0] == paid[:, 1]).all()
+    assert len(np.unique(paid[:, 0])) == 40
+    assert 2 <= paid[:, 0].min() < 2.2
+    assert 2.8 < paid.max() <= 3
     np.testing.assert_array_equal(one.reward, two.reward)
 
 

@@ -1,4 +1,4 @@
-"""The stock of start states for costly resets."""
+"""Start states that are drawn ahead, for costly resets."""
 
 import jax
 import numpy as np
@@ -17,7 +17,8 @@ def test_every_episode_has_a_start_of_its_own_on_any_mesh():
     number, left = np.moveaxis(one.inputs.observation, -1, 0)
     is_first = ~one.valid[:-1]
     starts = number[1:][is_first]
-    assert len(set(starts)) == len(starts) > 250 and abs(starts.mean() - 0.5) < 0.06
+    assert len(set(starts)) == len(starts) > 250
+    assert abs(starts.mean() - 0.5) < 0.06
     np.testing.assert_array_equal(left[1:][is_first], np.ceil(1 + 4 * starts))
     np.testing.assert_array_equal(number[1:][~is_first], number[:-1][~is_first])
 
@@ -28,7 +29,8 @@ def test_it_is_drawn_once_in_a_rollout_in_which_each_env_ends_once():
     Maze.drawn.clear()
     ends = run.rollouts(1).terminated
     jax.effects_barrier()
-    assert ends.any(1).sum() >= 3 and len(Maze.drawn) == run.program.mesh.size
+    assert ends.any(1).sum() >= 3
+    assert len(Maze.drawn) == run.program.mesh.size
 
 
 @pytest.mark.parametrize(

@@ -41,7 +41,8 @@ def test_steps_are_the_raw_envs_with_its_repeat_and_time_limit(name, kwargs, rep
     raw = [start := step(start, PUSH[0]) for _ in range(3 * repeat)]
     np.testing.assert_allclose(ours.observation[2, 0], raw[-1].obs, atol=1e-5)
     assert ours.reward[:3, 0].sum() == pytest.approx(float(sum(x.reward for x in raw)), rel=1e-5)
-    assert ours.truncated[:, 0].tolist() == [0, 0, 1, 0] and ours.first[3].all()
+    assert ours.truncated[:, 0].tolist() == [0, 0, 1, 0]
+    assert ours.first[3].all()
 
 
 @pytest.mark.parametrize("name", [CARTPOLE, PENDULUM])
@@ -147,7 +148,8 @@ def test_a_task_trains_logs_its_metrics_and_is_filmed():
         assert str(error) == robot_video.NO_OPENGL
         pytest.skip("this machine has no OpenGL")
     with PIL.Image.open("play.gif") as video:
-        assert video.n_frames > 1 and np.asarray(video.convert("L")).std() > 5
+        assert video.n_frames > 1
+        assert np.asarray(video.convert("L")).std() > 5
 
 
 def test_the_go1_policy_needs_only_what_the_robot_can_sense():
@@ -159,4 +161,5 @@ def test_the_go1_policy_needs_only_what_the_robot_can_sense():
 def test_the_guide_ends_with_a_file_that_flies(capsys):
     runpy.run_path(str(EXAMPLES / "deploy.py"))
     *returns, height = (float(x.split(": ")[1]) for x in capsys.readouterr().out.splitlines())
-    assert min(returns) > 60 and abs(height) < 0.3
+    assert min(returns) > 60
+    assert abs(height) < 0.3

@@ -37,7 +37,8 @@ def test_a_vector_envs_rows_are_those_of_the_raw_env():
             [ours.reward[time], ours.terminated[time]], [reward, terminated]
         )
         done, cuts = terminated | truncated, cuts + truncated.sum()
-    assert cuts and ours.terminated.any()
+    assert cuts
+    assert ours.terminated.any()
 
 
 def test_vector_envs_of_a_fixed_size_serve_members_groups_workers_and_an_evaluation():
@@ -148,7 +149,8 @@ def test_both_parts_of_a_hybrid_action_are_learned_and_exported(env, agent):
     feed = {"observation": np.int32([0, 1]), **mask}
     force, gear = session.run(["action.force", "action.rest.0"], feed)
     np.testing.assert_allclose(force, action["force"], atol=1e-4)
-    assert gear.tolist() == [1, 2] and rl.rollout(policy, steps=3).action["force"].shape == (3, 1)
+    assert gear.tolist() == [1, 2]
+    assert rl.rollout(policy, steps=3).action["force"].shape == (3, 1)
 
 
 @pytest.mark.parametrize(
@@ -173,7 +175,8 @@ def test_an_env_with_get_state_resumes_exactly(flags):
     rl.train(**flags, run_dir="resumed", callback=lambda rows: rows[0]["step"] > 50)
     for name in ("resumed", "whole"):
         rl.train(**flags, run_dir=name)
-    assert hashes("whole") == hashes("resumed") and rows("whole") == rows("resumed")
+    assert hashes("whole") == hashes("resumed")
+    assert rows("whole") == rows("resumed")
 
 
 def test_a_state_that_cannot_be_saved_does_not_end_the_run(capsys):

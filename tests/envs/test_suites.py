@@ -31,4 +31,6 @@ def test_a_cell_of_the_table(env, agent, cell):
     else:
         run = rl.train(env, **flags)
         norms = [x[0, -1] for name, x in run.metrics.items() if name.endswith("grad_norm")]
-        assert run.summary["members"][0]["status"] == "ok" and norms and np.all(np.array(norms) > 0)
+        assert run.summary["members"][0]["status"] == "ok"
+        assert norms
+        assert np.all(np.array(norms) > 0)

@@ -21,7 +21,8 @@ def test_repeats_and_stacks_stop_at_an_episodes_end(kind):
     stacks = [[0, 0, 0], [0, 0, 6], [0, 6, 12], [6, 12, 18], [12, 18, 20], [0, 0, 0], [0, 0, 6]]
     assert rollout.inputs.observation[:7, 0].reshape(7, 3).tolist() == stacks
     assert rollout.reward[:6, 0].tolist() == [21, 57, 93, 39, 0, 21]
-    assert rollout.valid[:6, 0].tolist() == [1, 1, 1, 1, 0, 1] and not rollout.terminated.any()
+    assert rollout.valid[:6, 0].tolist() == [1, 1, 1, 1, 0, 1]
+    assert not rollout.terminated.any()
     assert (metrics["episode_return"], metrics["episode_length"]) == (210, 4)
 
 
@@ -52,7 +53,8 @@ def test_a_policy_and_its_onnx_file_stack_and_repeat_as_training_did():
     played = rl.evaluate(run, episodes=1, greedy=True)["members"][0]
     assert steps.reward.sum() == pytest.approx(played["mean"], rel=1e-3)
     held = steps.action[:198].reshape(-1, 3)
-    assert (held == held[:, :1]).all() and len(set(held[:, 0])) > 10
+    assert (held == held[:, :1]).all()
+    assert len(set(held[:, 0])) > 10
     session, carry = onnxruntime.InferenceSession(policy.export("policy.onnx")), None
     memory = np.zeros((1, session.get_inputs()[1].shape[1]), np.float32)
     for observation, action in zip(steps.observation[:10], steps.action, strict=False):

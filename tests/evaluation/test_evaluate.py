@@ -35,10 +35,13 @@ def played(run_dir, **flags):
 @pytest.mark.parametrize("flags", [{}, dict(env=simulator("Uneven"))], ids=["device", "host"])
 def test_the_known_mean_is_found_with_any_number_of_envs(uneven, flags):
     few, many = (played(uneven, episodes=301, num_envs=n, member=1, **flags)[0] for n in (7, 400))
-    assert few["returns"] == many["returns"] == few["lengths"] and len(few["returns"]) == 301
-    assert set(few["returns"]) == {2, 42} and not few["cut"]
+    assert few["returns"] == many["returns"] == few["lengths"]
+    assert len(few["returns"]) == 301
+    assert set(few["returns"]) == {2, 42}
+    assert not few["cut"]
     low, high = few["interval"]  # The deviation is 40 * sqrt(3) / 4.
-    assert low < 12 < high and high - low == pytest.approx(2 * 1.97 * 17.3 / 301**0.5, 0.15)
+    assert low < 12 < high
+    assert high - low == pytest.approx(2 * 1.97 * 17.3 / 301**0.5, 0.15)
 
 
 def test_endless_episodes_are_cut_and_env_kwargs_change_the_env(uneven, capsys):
@@ -63,10 +66,12 @@ def test_evaluating_in_training_changes_nothing_and_keeps_the_best():
         "plain"
     )
     scores = run.metrics["eval_return"]
-    assert np.isnan(scores[:, ::2]).all() and np.isfinite(scores[:, 1::2]).all()
+    assert np.isnan(scores[:, ::2]).all()
+    assert np.isfinite(scores[:, 1::2]).all()
     best = weights.of_run(run.run_dir, "best")
     steps = 320 - 32 * np.nanargmax(scores[:, ::-1], 1)
-    assert list(best["step"]) == list(steps) and steps.min() <= 192
+    assert list(best["step"]) == list(steps)
+    assert steps.min() <= 192
     for member, step in enumerate(steps):
         then = weights.of_member(weights.of_run(run.run_dir, step), member)
         assert all(np.array_equal(best[name][member], x) for name, x in then.items())
@@ -81,7 +86,8 @@ def test_greedy_play_is_the_policy_and_agents_are_averaged():
     greedy, sampled = (
         played("scenes", episodes=200, greedy=g)[0]["returns"] for g in (True, False)
     )
-    assert set(greedy) == {1, 3} and set(sampled) == {0, 1, 3}
+    assert set(greedy) == {1, 3}
+    assert set(sampled) == {0, 1, 3}
     rl.train(probe("Kitchen"), run_dir="kitchen", network="mlp", **flags | dict(total_steps=32))
     assert played("kitchen", episodes=3)[0]["returns"] == pytest.approx([(2 + 3 + 5) / 3] * 3)
 
@@ -108,7 +114,8 @@ def test_videos_show_the_renderer_or_else_the_observations(uneven):
     assert shades == [5 * left for left in range(member["lengths"][0], -1, -1)]
     (member,) = played(uneven, episodes=1, member=0, video="drawn.mp4", env=simulator("Uneven"))
     facts, *frames = imageio_ffmpeg.read_frames("drawn.mp4")
-    assert len(frames) == member["lengths"][0] + 1 and (facts["fps"], facts["size"]) == (
+    assert len(frames) == member["lengths"][0] + 1
+    assert (facts["fps"], facts["size"]) == (
         20,
         (406, 316),
     )
@@ -127,7 +134,8 @@ def test_each_family_of_env_draws_in_colour(name):
     frames = env.inner.frames([jax.tree.map(lambda x: x[0], state)] * 2)
     (frame, *_) = frames or video.from_observations(env, [timestep.observation])
     env.close()
-    assert frame.dtype == np.uint8 and (frame[..., 0] != frame[..., 2]).any()
+    assert frame.dtype == np.uint8
+    assert (frame[..., 0] != frame[..., 2]).any()
 
 
 @pytest.mark.parametrize(

@@ -121,4 +121,5 @@ def test_weights_travel_as_npz_and_a_wrong_file_never_replaces_a_good_one(monkey
     monkeypatch.setitem(onnx_graph._SAME, "tanh", "Cos")
     with pytest.raises(rl.RunError, match="does not act as the policy does"):
         export.main(["--run_dir=r", "--out=p.onnx"])
-    assert Path("p.onnx").read_text() == "earlier" and not list(Path().glob(".*"))
+    assert Path("p.onnx").read_text() == "earlier"
+    assert not list(Path().glob(".*"))

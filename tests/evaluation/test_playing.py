@@ -39,7 +39,8 @@ def test_changed_weights_act_export_evaluate_and_start_a_run(run):
     policy = run.policy()
     policy.params = jax.tree.map(jnp.zeros_like, policy.params)
     policy.params["policy"]["bias"] += 0.25
-    assert (policy.act(OBSERVATIONS) == 0.5).all() and (rl.rollout(policy).action == 0.5).all()
+    assert (policy.act(OBSERVATIONS) == 0.5).all()
+    assert (rl.rollout(policy).action == 0.5).all()
     assert np.load(policy.export("w.npz"))["learner.params.policy.bias"].ravel() == [0.25]
     assert rl.evaluate(policy, episodes=2)["iqm"] != rl.evaluate(run, episodes=2, member=0)["iqm"]
     started = rl.train(
@@ -62,7 +63,8 @@ def test_a_rollout_holds_only_real_transitions(env):
     steps, time = rl.rollout(policy, env, steps=45), np.arange(45) % 20
     np.testing.assert_array_equal(steps["observation"][:, 0], time)
     np.testing.assert_array_equal([steps.reward, steps.next_observation[:, 0]], [time + 1] * 2)
-    assert np.flatnonzero(steps.truncated).tolist() == [19, 39] and not steps.terminated.any()
+    assert np.flatnonzero(steps.truncated).tolist() == [19, 39]
+    assert not steps.terminated.any()
 
 
 def test_a_programs_policy_is_that_of_the_same_run(run):
@@ -88,7 +90,8 @@ def test_the_example_clones_behaviour():
     command = [sys.executable, EXAMPLES / "behaviour_cloning.py"]
     lines = subprocess.run(command, capture_output=True, text=True, check=True).stdout.splitlines()
     scores = {name: float(x) for name, x in (line.split(": ") for line in lines)}
-    assert scores["Untrained"] < 100 and scores["Cloned"] > 0.9 * scores["Expert"] > 400
+    assert scores["Untrained"] < 100
+    assert scores["Cloned"] > 0.9 * scores["Expert"] > 400
 
 
 @pytest.mark.slow

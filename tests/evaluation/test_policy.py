@@ -39,10 +39,8 @@ def test_a_policy_is_its_weights_on_normalised_observations(source):
     logits = dense(np.tanh(dense((OBSERVATIONS - mean) / variance**0.5, "actor.Dense_0")), "policy")
     policy = source.policy(1)
     assert policy.act(OBSERVATIONS).tolist() == logits.argmax(1).tolist()
-    assert (
-        policy.act(OBSERVATIONS[3]) == logits[3].argmax()
-        and np.ndim(policy.value(OBSERVATIONS[3])) == 0
-    )
+    assert policy.act(OBSERVATIONS[3]) == logits[3].argmax()
+    assert np.ndim(policy.value(OBSERVATIONS[3])) == 0
     assert len(set(policy.act(np.zeros((50, 3)), greedy=False))) == 3
     assert (source.policy(1, 32).value(OBSERVATIONS) != policy.value(OBSERVATIONS)).all()
 

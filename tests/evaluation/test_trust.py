@@ -63,7 +63,8 @@ print(json.dumps([[p.act(x).tolist(), p.value(x).tolist(), p.act(x[0]).item()] f
     for policy, (actions, values, single) in zip(
         real, json.loads(subprocess.check_output([sys.executable, "-c", code])), strict=True
     ):
-        assert actions == policy.act(OBSERVATIONS).tolist() and single == actions[0]
+        assert actions == policy.act(OBSERVATIONS).tolist()
+        assert single == actions[0]
         np.testing.assert_allclose(values, policy.value(OBSERVATIONS), rtol=1e-4, atol=1e-6)
     assert set(run.policy().act(np.zeros((100, 3)), greedy=False)) == {0, 1, 2}
     session = onnxruntime.InferenceSession(run.policy().export("p.onnx"))
@@ -100,7 +101,8 @@ def test_a_policy_imports_a_file_only_when_it_must_and_may(capsys, monkeypatch):
         rl.train(probe("Drift"), network="mine.py:Residual", **SHORT).policy().act(OBSERVATIONS)
     )
     torso.write_text(f"{torso.read_text()}\n{THEIRS}")
-    assert (rl.load_policy("r").act(OBSERVATIONS) == action).all() and report.main(["r"]) == 0
+    assert (rl.load_policy("r").act(OBSERVATIONS) == action).all()
+    assert report.main(["r"]) == 0
     with pytest.raises(rl.UsageError, match="--notrust_code"):
         export.main(["--run_dir=r", "--notrust_code"])
     stored = Path("r/policy.jaxexport").read_bytes()
@@ -337,7 +339,9 @@ def test_secrets_are_written_and_printed_nowhere(workers, capfd, monkeypatch):
             run_dir="r",
         )
     said = str(caught.value) + "".join(capfd.readouterr())
-    assert "Sending ***" in said and token not in said and password not in said
+    assert "Sending ***" in said
+    assert token not in said
+    assert password not in said
     evaluate.main(["--run_dir=r", "--episodes=1", "--env_workers=0", '--env_kwargs={"fails":0}'])
     report.main(["r", "--csv=r.csv"])
     assert files_with(token, password) == set()
@@ -354,7 +358,8 @@ def test_secrets_stay_out_of_a_searchs_logs_and_of_wandb():
     done = subprocess.run(
         [*command, *words], env=os.environ | quiet, capture_output=True, text=True
     )
-    assert done.returncode == 0 and "t0ken" not in done.stdout + done.stderr, done.stderr
+    assert done.returncode == 0, done.stderr
+    assert "t0ken" not in done.stdout + done.stderr, done.stderr
     report.main(["r", "--csv=r.csv"])
     assert list(Path().rglob("*.wandb"))
     assert files_with("t0ken") == set()

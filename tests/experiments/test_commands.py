@@ -12,7 +12,9 @@ from jaxrl_e2e.experiments import benchmark, check_env, train
 def test_check_env_shows_spaces_and_fails_on_a_fault(capsys):
     assert check_env.main([f"--env={simulator('Team')}", "--steps=32", "--env_workers=0"]) == 0
     output = capsys.readouterr().out
-    assert "Discrete(2)" in output and "return 6.67" in output and "steps/s" in output
+    assert "Discrete(2)" in output
+    assert "return 6.67" in output
+    assert "steps/s" in output
     with pytest.raises(rl.RunError, match="reward is NaN"):
         check_env.main(arguments(dict(env=probe("Drift"), env_kwargs={"poison": "reward"})))
 
@@ -36,7 +38,8 @@ def test_dry_run_counts_flops_and_traffic_as_on_paper(capsys):
 def test_start_up_shows_the_values_that_the_preset_set(capsys):
     assert train.main(["--env=CartPole-v1", "--num_envs=2", "--rollout_length=2", "--dry_run"]) == 0
     shown = re.search(r"^Preset (.*?)^Members", capsys.readouterr().out, re.M | re.S)[1].split()
-    assert "--learning_rate=0.001" in shown and "--normalize_obs=true" in shown
+    assert "--learning_rate=0.001" in shown
+    assert "--normalize_obs=true" in shown
     assert not [flag for flag in shown if flag.startswith(("--num_envs", "--gamma"))]
 
 

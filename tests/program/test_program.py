@@ -94,7 +94,8 @@ def test_every_agent_lowers_for_tpu_with_bfloat16_convolutions(agent, monkeypatc
     flags = dict(env="Breakout-MinAtar", network="cnn", precision="bfloat16", mesh="1x4")
     text = lowered("tpu", agent=agent, **flags)
     assert set(re.findall(r"stablehlo\.convolution.*x(\w+)>$", text, re.M)) == {"bf16"}
-    assert "stablehlo.all_reduce" in text and "stablehlo.all_gather" not in text
+    assert "stablehlo.all_reduce" in text
+    assert "stablehlo.all_gather" not in text
 
 
 def test_a_run_traces_its_update_once(monkeypatch):

@@ -25,7 +25,8 @@ def run(tmp_path_factory):
 
 def test_each_team_has_its_own_policy_returns_and_normalisers(run):
     (member,) = run.summary["members"]
-    assert member["team/a/episode_return"] > 2.8 and member["episodes"] == 1024 // 4
+    assert member["team/a/episode_return"] > 2.8
+    assert member["episodes"] == 1024 // 4
     assert member["episode_return"] == member["team/b/episode_return"] > 28
     assert run.metrics["eval_return"][0, -1] == 30
     for team, (mean, action) in {"a": (0, 0), "b": (50, 1)}.items():
@@ -45,7 +46,8 @@ def test_two_teams_play_a_random_opponent_in_both_seats(run):
     (member,) = rl.evaluate(run, against="random", episodes=200, greedy=True)["members"]
     assert member["teams"] == {"a": 3, "b": 30}
     assert member["opponent_teams"] == pytest.approx({"a": 1.5, "b": 15}, rel=0.15)
-    assert 100 < member["wins"] < 130 and member["wins"] + member["losses"] == 200
+    assert 100 < member["wins"] < 130
+    assert member["wins"] + member["losses"] == 200
 
 
 def test_a_rollout_has_one_teams_steps(run):
@@ -96,7 +98,8 @@ def test_an_agent_can_be_checked_on_teams():
 
 def test_a_frozen_team_keeps_another_runs_weights(run):
     frozen = rl.train(**LEARNING, frozen_teams={"a": run}, seed=5)
-    assert frozen.config["team"] == "b" and "team/a/loss" not in frozen.metrics
+    assert frozen.config["team"] == "b"
+    assert "team/a/loss" not in frozen.metrics
     assert np.nanmin(frozen.metrics["team/a/episode_return"]) > 2.5
     assert frozen.policy(team="a").value([0.3]) == run.policy(team="a").value([0.3])
     assert frozen.summary["members"][0]["episode_return"] > 28
@@ -109,7 +112,8 @@ def test_teams_resume_exactly_and_are_the_same_on_any_mesh():
     flags |= dict(central_critic=True, stagger_starts=True)
     rl.train(**flags, run_dir="resumed", callback=lambda rows: rows[0]["step"] > 50)
     run, _ = (rl.train(**flags, run_dir=name) for name in ("resumed", "whole"))
-    assert hashes("whole") == hashes("resumed") and rows("whole") == rows("resumed")
+    assert hashes("whole") == hashes("resumed")
+    assert rows("whole") == rows("resumed")
     single = rl.train(**flags | dict(mesh="1x1")).metrics
     for column in ("team/a/loss", "team/b/loss"):
         np.testing.assert_allclose(single[column], run.metrics[column], rtol=1e-3)
@@ -160,7 +164,8 @@ def test_agents_with_different_spaces_train_as_they_are(flags):
 def test_random_play_keeps_to_every_teams_mask():
     env = make_env(simulator("Unlike"))
     found = check.check(env, 2, 32, 0, "pilot")
-    assert not found.faults and set(found.returns) == {4}
+    assert not found.faults
+    assert set(found.returns) == {4}
 
 
 def test_a_central_critic_sees_the_state_or_else_every_agent():

@@ -99,7 +99,8 @@ def test_self_play_solves_nim_and_is_scored_by_matches(agent, flags, capsys):
     policy, legal = run.policy(checkpoint="last"), np.ones((2, 2), bool)
     assert policy.act([4, 2], action_mask=legal).tolist() == [1, 2]
     np.testing.assert_allclose(policy.value([4, 3], action_mask=legal), [1, -1], atol=0.3)
-    assert run.summary["members"][0]["rating"] > 100 and "against random" in capsys.readouterr().out
+    assert run.summary["members"][0]["rating"] > 100
+    assert "against random" in capsys.readouterr().out
     assert np.isnan(run.metrics["win_rate_earlier"][0]).tolist() == [True, False, False, False]
     best = rl.evaluate(run, checkpoint="best", episodes=400, greedy=True)["members"][0]
     assert best["step"] == run.metrics["step"][0, ::-1][run.metrics["rating"][0, ::-1].argmax()]
@@ -107,10 +108,12 @@ def test_self_play_solves_nim_and_is_scored_by_matches(agent, flags, capsys):
     first, second = np.reshape(
         rl.evaluate(run, episodes=400, greedy=True)["members"][0]["returns"], (-1, 2)
     ).T
-    assert (first == 1).all() and 0.5 < (second == 1).mean() < 0.9
+    assert (first == 1).all()
+    assert 0.5 < (second == 1).mean() < 0.9
     mirror = rl.evaluate(run, against=run, episodes=9, greedy=True)["members"][0]
     assert (mirror["wins"], mirror["draws"], mirror["losses"]) == (5, 0, 5)
-    assert report.main(["r", "--table=t.md"]) == 0 and "rating" in Path("t.md").read_text()
+    assert report.main(["r", "--table=t.md"]) == 0
+    assert "rating" in Path("t.md").read_text()
 
 
 RECALL = dict(num_envs=16, rollout_length=10, hidden_sizes="16", eval_every=0, total_steps=16_000)
@@ -182,7 +185,8 @@ def test_self_play_resumes_exactly_and_is_the_same_on_any_mesh():
     flags |= dict(normalize_reward=True, mesh="2x2")
     rl.train(**flags, run_dir="resumed", callback=lambda rows: rows[0]["step"] > 200)
     run, _ = (rl.train(**flags, run_dir=name) for name in ("resumed", "whole"))
-    assert hashes("whole") == hashes("resumed") and rows("whole") == rows("resumed")
+    assert hashes("whole") == hashes("resumed")
+    assert rows("whole") == rows("resumed")
     single = rl.train(**flags | dict(mesh="1x1")).metrics
     np.testing.assert_allclose(single["value_loss"], run.metrics["value_loss"], rtol=1e-3)
 
@@ -193,7 +197,8 @@ def test_search_and_evolve_rank_by_rating():
         env=f"{games.__file__}:Nim", learning_rate="choice(0,0.02)", total_steps=4096
     )
     best = rl.search(grid=True, workers=1, **flags).best
-    assert best["flags"]["learning_rate"] == 0.02 and best["score"] > 100
+    assert best["flags"]["learning_rate"] == 0.02
+    assert best["score"] > 100
     with pytest.raises(rl.UsageError, match="every generation needs a rating"):
         rl.evolve(population=2, generations=2, eval_every=4096, **flags)
     rl.evolve(population=2, generations=2, run_dir="e", **flags)

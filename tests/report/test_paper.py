@@ -29,7 +29,9 @@ def test_a_figure_has_the_format_of_its_name(name, start):
 def test_a_legend_has_the_label_as_text_and_no_path():
     assert report.main(["runs", "--out=f.svg"]) == 0
     text = "".join(ElementTree.parse("f.svg").getroot().itertext())
-    assert LABEL in text and "Mine" in text and "someone" not in text
+    assert LABEL in text
+    assert "Mine" in text
+    assert "someone" not in text
 
 
 @pytest.mark.parametrize(
@@ -49,6 +51,8 @@ def test_a_table_escapes_the_label(name, row):
 
 def test_a_frame_has_a_row_for_each_member_and_log_point():
     frame = rl.load_runs("runs/a", "runs/b").to_pandas()
-    assert len(frame) == 2 * 4 * 10 and {"label", "env", "seed", "step"} <= set(frame)
+    assert len(frame) == 2 * 4 * 10
+    assert {"label", "env", "seed", "step"} <= set(frame)
     assert frame.groupby("gamma").episode_return.mean().to_dict() == {0.99: 1.5, 0.9: 11.5}
-    assert "num_envs" not in frame and LABEL in set(frame.label)
+    assert "num_envs" not in frame
+    assert LABEL in set(frame.label)

@@ -41,7 +41,8 @@ def test_the_chance_of_beating_is_mann_whitneys_averaged_over_envs():
     ours, theirs = np.random.default_rng(0).integers(0, 6, (2, 3, 9)).astype(float)
     wanted = scipy.stats.mannwhitneyu(ours, theirs, axis=1).statistic.mean() / 81
     chance, low, high = statistics.chance_of_beating(list(ours), list(theirs))
-    assert chance == pytest.approx(wanted) and low < chance < high
+    assert chance == pytest.approx(wanted)
+    assert low < chance < high
 
 
 @pytest.mark.parametrize("shift", [0, 1, 2.5])
@@ -51,7 +52,8 @@ def test_the_interval_of_a_chance_covers_it_with_five_seeds(shift):
         np.random.default_rng(0).normal(size=(400, 2, 5)),
     )
     _, low, high = np.transpose([statistics.chance_of_beating([a + shift], [b]) for a, b in draws])
-    assert ((low <= true) & (true <= high)).mean() >= 0.92 and (high - low).min() > 0.3
+    assert ((low <= true) & (true <= high)).mean() >= 0.92
+    assert (high - low).min() > 0.3
 
 
 def test_runs_pool_by_setting_and_atari_is_on_the_human_scale():
@@ -66,7 +68,8 @@ def test_runs_pool_by_setting_and_atari_is_on_the_human_scale():
     assert float(scores["all", "gamma=0.5"]["95% high"]) == pytest.approx(0.5)
     pooled, few = (scores["envpool/Pong-v5", f"gamma={x}"] for x in (1, 0.5))
     assert (pooled["seeds"], pooled["95% low"], pooled["human-normalised"]) == ("6", "14.6", "1")
-    assert few["seeds"] == "3" and "95% low" not in few
+    assert few["seeds"] == "3"
+    assert "95% low" not in few
     assert {row["setting"] for row in found["seed curve"]} == {"gamma=0.5"}
     assert {(r["setting"], r["probability"]) for r in found["probability"]} == {("gamma=1", "1")}
     assert set(found["settings"][0]) == {"env", "gamma", "preset"}
@@ -86,7 +89,8 @@ def test_the_page_and_the_csv_agree_and_show_diverged_and_unfinished_members(cap
     assert wanted in [trace["y"] for trace in figures()[0]["data"]]
     assert (found["members"][0]["status"], found["scores"][0]["diverged"]) == ("diverged", "1")
     for text in (capsys.readouterr().err, Path("r.html").read_text()):
-        assert "1 of 8 members diverged" in text and "logged 500 of 1,000 steps" in text
+        assert "1 of 8 members diverged" in text
+        assert "logged 500 of 1,000 steps" in text
 
 
 def test_names_stay_text_and_the_page_loads_nothing():
@@ -95,9 +99,11 @@ def test_names_stay_text_and_the_page_loads_nothing():
     write_run("@b", -np.ones((2, 3)), env=nasty)
     found = tables("=cmd|x", "@b")
     assert {row["run"] for row in found["time"]} == {"'=cmd|x", "'@b"}
-    assert found["scores"][1]["IQM"] == "-1" and found["scores"][1]["env"] == f"'{nasty}"
+    assert found["scores"][1]["IQM"] == "-1"
+    assert found["scores"][1]["env"] == f"'{nasty}"
     page = Path("r.html").read_text()
-    assert "<img src=x" not in page and "<img" not in json.dumps(figures())
+    assert "<img src=x" not in page
+    assert "<img" not in json.dumps(figures())
     assert not re.search(r"<(script|link)[^>]*(src|href)=.http", page.partition("<script>")[0])
 
 

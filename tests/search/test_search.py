@@ -58,9 +58,11 @@ def test_failures_are_recorded_and_a_killed_search_resumes_to_a_winner(capsys):
     Path("faults").write_text("hang die")
     assert search.main(["--run_dir=s", "--workers=1", "--env_timeout=1"]) == 0
     after = trials()
-    assert after[:3] == before and Path("s/trials/0/summary.json").stat().st_mtime_ns == written
+    assert after[:3] == before
+    assert Path("s/trials/0/summary.json").stat().st_mtime_ns == written
     assert [t["status"] for t in after[3:]] == ["crashed", "crashed", "finished", "finished"]
-    assert "--env_timeout=1" in after[3]["cause"] and "SIGSEGV" in after[4]["cause"]
+    assert "--env_timeout=1" in after[3]["cause"]
+    assert "SIGSEGV" in after[4]["cause"]
     assert all((t["score"] is None) == (t["status"] != "finished") for t in after)
     assert after[5]["compile_seconds"] > 0 == round(after[6]["compile_seconds"], 1)
 
@@ -82,7 +84,8 @@ def test_failures_are_recorded_and_a_killed_search_resumes_to_a_winner(capsys):
         == 0
     )
     assert summary("again")["members"] == run.summary["members"]
-    assert report.main(["s", "--csv=s.csv"]) == 0 and "SIGSEGV" in Path("s.csv").read_text()
+    assert report.main(["s", "--csv=s.csv"]) == 0
+    assert "SIGSEGV" in Path("s.csv").read_text()
 
 
 @pytest.mark.slow
@@ -140,7 +143,8 @@ def test_a_search_stops_when_its_first_trials_fail_alike():
     Path("faults").write_text("raise " * 9)
     with pytest.raises(rl.RunError, match="(?s)first 3 trials all failed.*the simulator broke"):
         search.main(arguments(FLAGS))
-    assert len(trials()) == 3 and not Path("s/best.flags").exists()
+    assert len(trials()) == 3
+    assert not Path("s/best.flags").exists()
 
 
 @pytest.mark.parametrize(
@@ -173,7 +177,8 @@ def test_bad_input_is_refused_before_any_work(flags, message, monkeypatch):
     monkeypatch.setattr(workers.WorkerPool, "start", lambda *_: None)
     with pytest.raises(rl.UsageError, match=message) as caught:
         search.main(arguments(FLAGS | flags))
-    assert not list(Path().iterdir()) and "hunter2" not in str(caught.value)
+    assert not list(Path().iterdir())
+    assert "hunter2" not in str(caught.value)
 
 
 def test_ranges_read_json_booleans_and_the_later_of_two():
@@ -213,9 +218,11 @@ def test_machines_share_a_study_and_take_over_only_dead_trials(storage):
         open_study(name, trials=3, storage=storage) for name in ("a", "b" if storage else "a")
     )
     taken = [first.next(), second.next(), first.next()]
-    assert [t.number for t in taken] == [0, 1, 2] and second.next() is None
+    assert [t.number for t in taken] == [0, 1, 2]
+    assert second.next() is None
     sizes = [t.flags["batch_size"] for t in taken]
-    assert len(set(sizes)) == 3 and all(size % 16 == 0 and 100 <= size <= 1000 for size in sizes)
+    assert len(set(sizes)) == 3
+    assert all(size % 16 == 0 and 100 <= size <= 1000 for size in sizes)
     second.finish(taken[1], {"status": "finished", "score": 1.0})
     taken[2].lock.release()  # As when its process is killed.
     again = first.next()

@@ -52,8 +52,10 @@ def test_every_command_takes_a_url(s3, url, capsys):
     assert report.main([url.rpartition("/")[0], str(whole.run_dir), "--csv=r.csv"]) == 0
     assert f"{url}/evaluation.json" in capsys.readouterr().out
     copy = copy_of(s3, url)
-    assert hashes(copy) == hashes(whole.run_dir) and rows(copy) == rows(whole.run_dir)
-    assert checkpoints.steps_in(copy) == [256, 128] and (copy / "evaluation.json").exists()
+    assert hashes(copy) == hashes(whole.run_dir)
+    assert rows(copy) == rows(whole.run_dir)
+    assert checkpoints.steps_in(copy) == [256, 128]
+    assert (copy / "evaluation.json").exists()
     assert len(list(copy.glob("tensorboard/*/*"))) == 1
     sources = whole.run_dir, f"{url}@0", f"{url}/policy_0.npz"
     started = [rl.train(**FLAGS, total_steps=32, init_from=source) for source in sources]
@@ -87,7 +89,9 @@ def test_the_bucket_holds_a_valid_run_after_every_request(s3, url, monkeypatch):
         monkeypatch.setattr(objects.Objects, name, checking(getattr(objects.Objects, name)))
     for steps in (64, 96):
         rl.train(**FLAGS, total_steps=steps, run_dir=url, checkpoint_secs=0, keep_checkpoints=1)
-    assert seen == sorted(seen) and set(seen) == {0, 32, 64, 96} and len(seen) > 40
+    assert seen == sorted(seen)
+    assert set(seen) == {0, 32, 64, 96}
+    assert len(seen) > 40
 
 
 def test_a_killed_upload_is_cleared_and_a_damaged_checkpoint_is_set_aside(s3, url, capsys):
@@ -96,10 +100,12 @@ def test_a_killed_upload_is_cleared_and_a_damaged_checkpoint_is_set_aside(s3, ur
     s3.pipe_file(f"{url}/checkpoints/96/_METADATA", b"{")
     run, whole = (rl.train(**FLAGS, total_steps=160, run_dir=name) for name in (url, "whole"))
     warnings = capsys.readouterr().err
-    assert "checkpoint 96 is damaged" in warnings and "999" not in warnings
+    assert "checkpoint 96 is damaged" in warnings
+    assert "999" not in warnings
     assert run.summary["members"] == whole.summary["members"]
     copy = copy_of(s3, url)
-    assert checkpoints.steps_in(copy) == [160, 128, 96] and (copy / "damaged/96/_METADATA").exists()
+    assert checkpoints.steps_in(copy) == [160, 128, 96]
+    assert (copy / "damaged/96/_METADATA").exists()
 
 
 def test_a_failed_upload_is_a_failed_save(url, monkeypatch, capsys):
@@ -131,7 +137,8 @@ def test_two_live_runs_cannot_share_a_path_and_a_silent_one_loses_it(s3, url, mo
         process.send_signal(signal.SIGCONT)
     finally:
         status, output = finish(process, 30)
-    assert status == 1 and "taken by another run" in output, output
+    assert status == 1, output
+    assert "taken by another run" in output, output
     assert rl.load_run(url).summary == ours
     assert checkpoints.newest_good(directory.absolute(url)).step == ours["steps"]
 
@@ -167,7 +174,8 @@ def test_a_killed_search_resumes(s3, url):
     assert b"Resuming from step" in s3.cat_file(f"{url}/trials/0.log")
     best = json.loads(s3.cat_file(f"{url}/summary.json"))["best"]
     for run_dir in (best["run_dir"], best["fresh"]["run_dir"]):
-        assert run_dir.startswith(url) and rl.load_policy(run_dir).act([0.0] * 3) is not None
+        assert run_dir.startswith(url)
+        assert rl.load_policy(run_dir).act([0.0] * 3) is not None
     assert report.main([url]) == 0
 
 

@@ -122,7 +122,8 @@ def test_a_run_resumes(unread, capsys):
     before, run = rows("train"), rl.load_run("train")
     assert (run.summary["status"], run.metrics["step"].shape) == ("stopped", (2, 2))
     assert rl.train(run_dir="train").summary["status"] == "finished"
-    assert rows("train")[:4] == before and len(rows("train")) == 8
+    assert rows("train")[:4] == before
+    assert len(rows("train")) == 8
     assert not unread("train")
     assert "no longer fit" not in capsys.readouterr().err
 
@@ -131,7 +132,8 @@ def test_a_population_adds_a_generation(unread, capsys):
     before = lines("population/lineage.jsonl")
     assert evolve.main(["--run_dir=population", "--total_steps=96"]) == 0
     after = lines("population/lineage.jsonl")
-    assert after[:4] == before and [row["parent"] for row in after[4:]] == [1, 1]
+    assert after[:4] == before
+    assert [row["parent"] for row in after[4:]] == [1, 1]
     assert not unread("population")
     assert "no longer fit" not in capsys.readouterr().err
 
@@ -142,7 +144,8 @@ def test_a_search_adds_a_trial():
     assert search.main(["--run_dir=search", "--trials=2", "--workers=1"]) == 0
     old, new = lines("search/trials.jsonl")
     assert old == before | {"run_dir": str(Path("search/trials/0").absolute())}
-    assert new["status"] == "finished" and new["flags"] != old["flags"]
+    assert new["status"] == "finished"
+    assert new["flags"] != old["flags"]
     assert summary("search")["best"]["score"] == max(old["score"], new["score"])
 
 

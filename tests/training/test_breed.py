@@ -74,18 +74,19 @@ def test_bad_files_are_refused_by_name_and_the_jobs_train_and_descend(capsys):
     )
     warnings, rows = capsys.readouterr().err, {x["file"]: x for x in lines("next/lineage.jsonl")}
     for name, cause in bad.items():
-        assert (
-            f"{name} is refused" in warnings
-            and cause in rows[name]["refused"]
-            and not rows[name]["jobs"]
-        )
-    assert rows["3.npz"]["jobs"] == [0, 3] and rows["3.npz"]["score"] > 1.8
+        assert f"{name} is refused" in warnings
+        assert cause in rows[name]["refused"]
+        assert not rows[name]["jobs"]
+    assert rows["3.npz"]["jobs"] == [0, 3]
+    assert rows["3.npz"]["score"] > 1.8
 
     shutil.move("next", "moved")
     assert train.main([*flagfiles.expand(["--flagfile=moved/3.flags"]), "--run_dir=job"]) == 0
     job = rl.load_run("job")
-    assert job.config["learning_rate"] != 0.05 and 1e-4 <= job.config["learning_rate"] <= 0.1
-    assert job.metrics["episode_return"][0, 0] > 1.6 and job.config["hidden_sizes"] == [8]
+    assert job.config["learning_rate"] != 0.05
+    assert 1e-4 <= job.config["learning_rate"] <= 0.1
+    assert job.metrics["episode_return"][0, 0] > 1.6
+    assert job.config["hidden_sizes"] == [8]
     breed.main([str(job.policy().export("child.npz")), *SERVER])
     (child,) = lines("next/lineage.jsonl")
     assert (child["generation"], child["parents"]) == (1, [rows["3.npz"]["id"]])

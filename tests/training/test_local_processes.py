@@ -43,8 +43,10 @@ def test_from_python_it_equals_one_process_and_the_callback_runs_in_the_caller(l
     assert summary("r")["steps"] == 320
     two = rl.train(**flags, **TWO, callback=lambda rows: seen.extend(rows) or len(seen) == 2)
     one = rl.train(**flags, callback=lambda rows: rows[0]["step"] == 960)
-    assert [row["step"] for row in seen] == [640, 960] and two.config["hardware"]["processes"] == 2
-    assert hashes("r") == hashes(one.run_dir) and set(psutil.Process().children()) == before
+    assert [row["step"] for row in seen] == [640, 960]
+    assert two.config["hardware"]["processes"] == 2
+    assert hashes("r") == hashes(one.run_dir)
+    assert set(psutil.Process().children()) == before
 
 
 @pytest.mark.slow
@@ -65,7 +67,9 @@ def test_signals_and_deaths_leave_no_process_behind(loopback, victim, number, st
     assert not set.intersection(*(set(x.cpu_affinity()) for x in children))
     (parent if victim is None else children[victim]).send_signal(number)
     found, output = finish(process, 20)
-    assert found == status and output.count(words) == 1 and "Traceback" not in output, output
+    assert found == status, output
+    assert output.count(words) == 1, output
+    assert "Traceback" not in output, output
     assert_all_end(everyone)
 
 
@@ -74,9 +78,12 @@ def test_a_stop_during_start_up_and_bad_input_end_as_for_one(loopback):
     process = launch(**FLAGS, **TWO)
     wait_for(psutil.Process(process.pid).children, process)
     process.terminate()
-    assert finish(process)[0] == 75 and summary("r")["reason"] == "SIGTERM"
+    assert finish(process)[0] == 75
+    assert summary("r")["reason"] == "SIGTERM"
     status, output = finish(launch("evolve", **FLAGS, **TWO))
-    assert status == 2 and output.count("Error") == 1 and "was made by `train`" in output, output
+    assert status == 2, output
+    assert output.count("Error") == 1, output
+    assert "was made by `train`" in output, output
 
 
 def test_each_process_gets_its_cards_cores_and_number(monkeypatch):

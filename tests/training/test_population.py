@@ -28,7 +28,8 @@ def test_the_worst_follows_the_best_with_logged_mutations_and_resumes_exactly(mo
         np.reshape([row[key] for row in lineage], (4, 4)) for key in ("score", "parent")
     )
     rates = np.reshape([row["hyper"]["learning_rate"] for row in lineage], (4, 4))
-    assert len(compiles) == 1 and list(parent[0]) == [None] * 4
+    assert len(compiles) == 1
+    assert list(parent[0]) == [None] * 4
     assert sorted(np.floor(4 * np.log10(rates[0] / 1e-4) / 3)) == [0, 1, 2, 3]
     for generation in (1, 2, 3):
         worst, best = score[generation - 1].argmin(), score[generation - 1].argmax()
@@ -62,12 +63,13 @@ def test_averaging_starts_alike_and_replaces_a_diverged_member_on_a_host_env():
     flags = dict(env=simulator("Scripted"), env_workers=0, merge="average", learning_rate=0)
     assert evolve.main(arguments(FLAGS | flags | dict(run_dir="p", generations=2))) == 0
     first, *_, heir = lines("p/lineage.jsonl")[:5]
-    assert (
-        first["score"] is None and heir["parent"] in heir["averaged"] and 0 not in heir["averaged"]
-    )
+    assert first["score"] is None
+    assert heir["parent"] in heir["averaged"]
+    assert 0 not in heir["averaged"]
     assert summary("p")["members"][0]["diverged_step"] == 192 + 32  # Its env is still broken.
     kernels = weights.of_run(Path("p"), "last")["learner.params.policy.kernel"]
-    assert np.abs(kernels).max() > 0 and (kernels == kernels[0]).all()
+    assert np.abs(kernels).max() > 0
+    assert (kernels == kernels[0]).all()
 
 
 @pytest.mark.slow
@@ -96,11 +98,13 @@ def test_selection_replaces_every_diverged_member_and_mutates_within_range():
     random = np.random.default_rng(0)
     scores = np.array([np.nan, 5, np.nan, 1, np.nan, np.nan, np.nan, 3])
     parent = selection.choose(scores, False, random).parent
-    assert set(parent[np.isnan(scores)]) <= {1, 7} and list(parent[[1, 3, 7]]) == [1, 3, 7]
+    assert set(parent[np.isnan(scores)]) <= {1, 7}
+    assert list(parent[[1, 3, 7]]) == [1, 3, 7]
     assert list(selection.choose(np.ones(4), False, random).parent) == [0, 1, 2, 3]
     edge = ranges.Range("gamma", "uniform", (0.9, 0.99))
     values = selection.mutate(edge, [0.99] * 200, np.zeros(200, int), random)[1:]
-    assert 0.9 < min(values) < 0.97 and max(values) < 0.99
+    assert 0.9 < min(values) < 0.97
+    assert max(values) < 0.99
 
 
 @pytest.mark.parametrize(

@@ -261,7 +261,8 @@ def test_signals_and_the_time_limit_save_and_exit_75(whole):
                 rl.train(**long)
             process.send_signal(stop)
         status, output = finish(process)
-        assert status == 75 and "To resume" in output, output
+        assert status == 75, output
+        assert "To resume" in output, output
         assert summary("r")["status"] == "stopped"
         assert summary("r")["steps"] == checkpoints.steps_in(Path("r"))[0] > 192
 

@@ -104,14 +104,16 @@ def test_any_ordinary_path_works(capsys):
     assert shlex.split(command)[-1] == f"--run_dir={Path(folder).absolute()}"
     assert rl.train(run_dir=folder).summary["status"] == "finished"
     copy = rl.train(**FLAGS, init_from=folder, learning_rate=0)
-    assert hashes(copy.run_dir) == hashes(folder) and report.main([folder]) == 0
+    assert hashes(copy.run_dir) == hashes(folder)
+    assert report.main([folder]) == 0
 
 
 def test_a_first_checkpoint_that_does_not_read_back_fails_the_run(monkeypatch):
     monkeypatch.setattr(checkpoints.Checkpoint, "read", lambda *_: 1 / 0)
     with pytest.raises(rl.RunError, match="does not read back"):
         rl.train(**FLAGS)
-    assert summary("r")["status"] == "failed" and not checkpoints.steps_in(Path("r"))
+    assert summary("r")["status"] == "failed"
+    assert not checkpoints.steps_in(Path("r"))
 
 
 @pytest.mark.parametrize("how", ["moved", "deleted", "emptied"])
@@ -130,7 +132,8 @@ def test_a_run_whose_folder_was_reused_writes_nothing_more(how, step):
 
     with pytest.raises(rl.RunError, match="moved, deleted or replaced"):
         rl.train(**FLAGS, callback=reuse)
-    assert contents("r") == new and Path("r").exists() == bool(new)
+    assert contents("r") == new
+    assert Path("r").exists() == bool(new)
 
 
 @pytest.mark.slow
@@ -140,7 +143,8 @@ def test_a_search_whose_folder_was_moved_stops():
     wait_for(Path("r/trials/0.log").exists, process)
     Path("r").rename("elsewhere")
     status, output = finish(process)
-    assert status == 1 and "moved, deleted or replaced" in output, output
+    assert status == 1, output
+    assert "moved, deleted or replaced" in output, output
     assert not Path("r/trials.jsonl").exists()
 
 
@@ -162,7 +166,8 @@ def test_the_binary_and_its_workers_outlive_their_output(output):
     flags = FLAGS | dict(env=simulator("Picky"), env_workers=1)
     command = shlex.join([BINARY, "train", *arguments(flags)])
     subprocess.run(["sh", "-c", f"({command} 2>&1; echo $? > status) {output}"], timeout=180)
-    assert Path("status").read_text() == "0\n" and summary("r")["status"] == "finished"
+    assert Path("status").read_text() == "0\n"
+    assert summary("r")["status"] == "finished"
 
 
 @pytest.mark.parametrize("name", ["SIGHUP", "SIGUSR1"])
@@ -211,7 +216,8 @@ def test_damaged_rows_are_named_and_kept_and_the_run_goes_on(words, capsys):
         with pytest.raises(rl.UsageError, match=f"{words}.*Restore it"):
             report.main(["r"])
     run = rl.train(run_dir="r")
-    assert capsys.readouterr().err.count(words) == 1 and run.summary["status"] == "finished"
+    assert capsys.readouterr().err.count(words) == 1
+    assert run.summary["status"] == "finished"
     assert Path("r/damaged/192_metrics.jsonl").read_text() == damaged
     assert metric_log.find_damage(Path("r"), 2, 256) is None
 
