@@ -107,6 +107,14 @@ def test_damping_is_refused_where_brax_ignores_it(backend):
         env.check_given((), params)
 
 
+def test_the_physics_never_multiplies_in_less_than_float32():
+    env, keys = make_env("playground/CartpoleBalance"), jax.random.split(jax.random.key(0), 1)
+    with jax.default_matmul_precision("bfloat16"):
+        state, _ = jax.eval_shape(env.reset, keys)
+        step = str(jax.make_jaxpr(env.step)(state, np.zeros((1, 1), np.float32), keys))
+    assert step.count("dot_general") == step.count("precision=(Precision.HIGHEST") > 0
+
+
 @pytest.mark.long
 def test_a_tasks_randomiser_draws_a_model_for_each_episode(monkeypatch):
     def randomize(model, keys):

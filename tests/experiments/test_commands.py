@@ -2,11 +2,13 @@ import json
 import re
 from pathlib import Path
 
+import jax
 import pytest
 from support import TINY, arguments, probe, simulator
 
 import jaxrl_e2e as rl
 from jaxrl_e2e.experiments import benchmark, check_env, train
+from jaxrl_e2e.training import profile
 
 
 def test_check_env_shows_spaces_and_fails_on_a_fault(capsys):
@@ -53,3 +55,17 @@ def test_benchmark_sweeps_splits_the_time_and_traces(capsys):
     assert set(first["shares"]) == {"env and act", "learn"}
     assert "The knee is at --num_envs=" in capsys.readouterr().out
     assert list(Path("t").rglob("*.xplane.pb"))
+
+
+def test_a_sweep_keeps_its_results_when_the_memory_runs_out(monkeypatch, capsys):
+    def measure(config, *_):
+        if config.agent.num_envs > 4:
+            raise jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED: Out of memory for 9 bytes.")
+        return profile.Timing(1.0, 1.0, 1.0, {}, {})
+
+    monkeypatch.setattr(profile, "measure", measure)
+    assert (
+        benchmark.main(arguments(dict(env=probe("Drift"), sweep="num_envs", out="o") | TINY)) == 0
+    )
+    assert [result["num_envs"] for result in json.loads(Path("o").read_text())] == [4]
+    assert "too little free memory" in capsys.readouterr().err
