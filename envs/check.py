@@ -191,9 +191,9 @@ def _inspect(
     spaces.map_leaves(observation, env.observation_space, timesteps.observation)
     if not np.isfinite(timesteps.reward[1:][~timesteps.done[:-1]]).all():
         faults["reward"] = "A reward is NaN or infinite."
-    if ((timesteps.done[:-1] & ~timesteps.done[1:]) & ~timesteps.first[1:]).any() or (
-        timesteps.first[1:] & ~timesteps.done[:-1]
-    ).any():
+    was_done, starts = timesteps.done[:-1], timesteps.first[1:]
+    starts = starts if timesteps.waiting is None else starts & (was_done | ~timesteps.waiting[1:])
+    if (was_done & ~timesteps.done[1:] & ~starts).any() or (starts & ~was_done).any():
         faults["first"] = "`first` must be set on the step after an episode's end, and on no other."
     is_paid_late = timesteps.done[:-1] & ~timesteps.first[1:] & (abs(timesteps.reward[1:]) > 0)
     if is_paid_late.any() and (env.num_agents > 1 or env.agent_names):

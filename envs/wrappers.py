@@ -83,7 +83,7 @@ class StandardEnv(ProgramEnv):
         self.has_turns = timestep.player is not None
         self.has_hidden_information = inner.has_hidden_information
         if self.has_turns or (self.has_hidden_information and self.num_agents == 1):
-            _check_turns(self.num_agents, options)
+            _check_turns(self, options)
         if options.agent_index:
             index = spaces.Discrete(2 if self.has_turns else self.num_agents)
             self.frame_space = {"agent_index": index, "observation": self.frame_space}
@@ -210,8 +210,13 @@ class StandardEnv(ProgramEnv):
         return x.reshape(-1, *space.shape).repeat(self.num_agents, 0)
 
 
-def _check_turns(num_agents: int, options: EnvOptions) -> None:
-    if num_agents > 1:
+def _check_turns(env: Env, options: EnvOptions) -> None:
+    if options.frame_stack > 1 and not env.has_turns:
+        raise UsageError(
+            "In this cooperative game one slot plays both sides, so --frame_stack would show each "
+            "player what its partner has seen. Leave it out."
+        )
+    if env.num_agents > 1:
         raise UsageError("In an env whose timesteps have a `player`, one slot plays both sides.")
     if options.action_repeat > 1:
         raise UsageError(

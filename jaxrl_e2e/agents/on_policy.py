@@ -72,6 +72,11 @@ class OnPolicyAgent(Agent):
         )
 
     def _check_turns(self, env: Env) -> None:
+        if self.has_memory and not env.has_turns:
+            raise UsageError(
+                "In this cooperative game one slot plays both sides, so a memory would pass what "
+                "one player has seen to its partner. Leave out --memory."
+            )
         name = self.lambda_setting
         sees_both = self.has_critic and self.critic_obs
         if env.has_hidden_information and not sees_both and getattr(self, name, 1) != 1:

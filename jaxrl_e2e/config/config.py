@@ -14,6 +14,7 @@ import jaxrl_e2e
 from jaxrl_e2e.agents import registry
 from jaxrl_e2e.agents.base import Agent
 from jaxrl_e2e.agents.on_policy import OnPolicyAgent
+from jaxrl_e2e.config import inheritance
 from jaxrl_e2e.config.options import Options
 from jaxrl_e2e.config.sources import SourceFiles, digest, edited
 from jaxrl_e2e.config.stored import FORMAT, StoredRun
@@ -98,10 +99,18 @@ class Config:
         refuse_unknown("setting", given, described)
         for name, x in given.items():
             if name not in common:
-                fix = "Give it for all teams too." if described[name].sweepable else ""
+                fix = (
+                    "Set it for the run, and a team can then differ."
+                    if described[name].sweepable
+                    else ""
+                )
                 raise UsageError(
                     f"Teams can differ only in the float settings that the run has, and --{name} "
                     f"is not one. {fix}".rstrip()
+                )
+            if name in inheritance.names(type(self.agent)):
+                raise UsageError(
+                    f"--{name} decides what weights compute, so all teams must have the same."
                 )
             if isinstance(x, bool) or not isinstance(x, int | float):
                 raise UsageError(f"--team_settings takes one number for {name}, not {x!r:.40}.")

@@ -211,9 +211,11 @@ class Trajectory(NamedTuple):
         reward: [T, N] For the action, not scaled. 0 in rows that are not valid. In `prepare` and
             `update_state`, rewards far from zero are less the normaliser's offset.
         terminated: [T, N] The step ended its episode, with no bootstrap.
-        valid: [T, N] False where `inputs` is a final observation, so that the action was ignored.
+        valid: [T, N] False where `inputs` is a final observation, so that the action was ignored,
+            and in the first rows of a slot that spent some steps waiting.
         final: [1, N, ...] The inputs that follow the last row.
         sign: [T, N] In a game of turns, -1 where the move passed to the opponent, and else 1.
+        truncated: [T, N] The step cut its episode short. The next row has the final observation.
     """
 
     inputs: Inputs
@@ -224,6 +226,7 @@ class Trajectory(NamedTuple):
     valid: Array
     final: Inputs
     sign: Array | None = None
+    truncated: PerSlot = None
 
     @property
     def inputs_and_final(self) -> Inputs:

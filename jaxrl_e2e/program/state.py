@@ -50,7 +50,7 @@ class Members(NamedTuple):
 
 
 class LearnerState(NamedTuple):
-    """What learning changes. A member that diverges keeps its last finite one.
+    """What learning changes. A member that diverges keeps the one from before that update.
 
     Attributes:
         params: The network's weights.

@@ -1,6 +1,7 @@
 """One update on one device: a rollout, each team's learning, and the check for divergence."""
 
 import dataclasses
+import functools
 from collections.abc import Mapping
 
 import jax
@@ -18,8 +19,8 @@ from jaxrl_e2e.program.acting.steppers import Carry, stepper_for
 from jaxrl_e2e.program.acting.teams import ByTeam
 from jaxrl_e2e.program.initial import MemberSettings, initial_state
 from jaxrl_e2e.program.learning.gradient_step import Layout, LearnerCarry
-from jaxrl_e2e.program.learning.learn import Learned, Learning
-from jaxrl_e2e.program.learning.overlap import GradientSteps
+from jaxrl_e2e.program.learning.learn import Learned, Learning, any_not_finite
+from jaxrl_e2e.program.learning.overlap import AllLearning
 from jaxrl_e2e.program.learning.prepare import add_to_replay, prepare
 from jaxrl_e2e.program.members import env_params, map_members
 from jaxrl_e2e.program.metrics import LEARNING_RATE, Mean, Metrics, episode_metrics, of_all_teams
@@ -92,18 +93,18 @@ class Update:
         state = self._follow_schedules(state, clock)
         if self.scored.agent.policy_lag:  # The learning needs only the previous rollout.
             pending = {name: x.pending for name, x in state.teams.items() if x.pending is not None}
-            state, steps = self._prepare(state, pending, clock)
-            played = self.collect(state, clock, work=steps)
+            state, work = self._prepare(state, pending, clock)
+            played = self.collect(state, clock, work)
             carries = played.work
         else:
             played = self.collect(state, clock)
-            state, steps = self._prepare(state, self._trajectories(played), clock)
-            carries = steps.alone()
-        learned = {name: learning.finish(carries[name]) for name, learning in steps.teams.items()}
+            state, work = self._prepare(state, self._trajectories(played), clock)
+            carries = work.alone()
+        learned = {name: learning.finish(carries[name]) for name, learning in work.teams.items()}
         return self._next_state(state, played, learned, clock)
 
     def collect(
-        self, state: State, clock: Clock, work: GradientSteps | None = None
+        self, state: State, clock: Clock, work: AllLearning | None = None
     ) -> Rollout[_LearnerCarries]:
         """Every member's next rollout."""
         lineup, agent = state.lineup, self.scored.agent
@@ -139,7 +140,7 @@ class Update:
 
     def _prepare(
         self, state: State, trajectories: Mapping[str, Trajectory], clock: Clock
-    ) -> tuple[State, GradientSteps]:
+    ) -> tuple[State, AllLearning]:
         """The state with these rollouts in its replays and slots, and the steps to take on them."""
         lineup = Lineup(state.members.seed, state.members.hyper, state.learners)
         teams, learning = dict(state.teams), {}
@@ -152,7 +153,7 @@ class Update:
             teams[name] = before._replace(slots=prepared.slots, replay=replay)
             layout = self._layout(name)
             learning[name] = Learning(team, prepared, clock, layout, self.perf.learn_in_turn)
-        return state._replace(teams=teams), GradientSteps(learning, self.perf.overlap_samples)
+        return state._replace(teams=teams), AllLearning(learning, self.perf.overlap_samples)
 
     def _layout(self, team: str) -> Layout:
         shapes = self.shapes.teams[team]
@@ -169,7 +170,7 @@ class Update:
     ) -> State:
         """A member keeps what its teams have learned, unless any of that is not finite."""
         members, after = state.members, played.end.store_in(state)
-        cause = jnp.stack([x.cause for x in learned.values()]).max(0)
+        cause = self._cause(played, learned)
         is_healthy = (members.cause == 0) & (cause == 0)
         metrics: dict[str, Metrics] = {}
         for name in self.teams:
@@ -196,9 +197,18 @@ class Update:
         )
         return self._unless_halted(state, after._replace(members=members), played)
 
+    def _cause(self, played: Rollout, learned: Mapping[str, Learned]) -> Array:
+        """[M] The first of `CAUSES` that any team has met, or 0. Frozen ones only observe."""
+        is_bad = functools.reduce(jnp.logical_or, (x.is_not_finite for x in learned.values()))
+        for name in (name for name in self.teams if name not in learned):
+            blinded = map_members(any_not_finite, played.trajectory(name).inputs.observation)
+            is_bad = is_bad.at[:, 0].max(self.axes.psum(blinded) > 0)
+        return jnp.where(is_bad.any(1), is_bad.argmax(1) + 1, 0).astype(jnp.int32)
+
     def _table(self, members: Members, by_team: Mapping[str, Metrics], rate: Array) -> Array:
         """[M, metrics, 2] This update's total and weight of each metric."""
-        values = {name: members.hyper[name] for name in schedules.scheduled(members.hyper)}
+        floats = self.scored.floats(members.hyper)
+        values = {name: floats[name] for name in schedules.scheduled(floats)}
         values[LEARNING_RATE] = rate
         metrics = of_all_teams(by_team, self.env.scored_team)
         metrics |= {name: Mean(x, jnp.ones_like(x)) for name, x in values.items()}

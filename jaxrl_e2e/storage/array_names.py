@@ -59,7 +59,7 @@ STORED_NAMES: dict[type, dict[str, str]] = {
         "observation reward terminated truncated first action_mask score game_over info "
         "player waiting"
     ),
-    Trajectory: _fields("inputs action record reward terminated valid final sign"),
+    Trajectory: _fields("inputs action record reward terminated valid final sign truncated"),
     Inputs: _fields("observation action_mask first memory seat"),
     Prediction: _fields("logits value memory"),
     Replay: _fields("frames action reward terminated valid sign final"),

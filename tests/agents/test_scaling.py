@@ -12,6 +12,7 @@ from jaxrl_e2e.backend.mesh import MeshAxes
 from jaxrl_e2e.core.types import Clock
 from jaxrl_e2e.networks.model import Scaler
 from jaxrl_e2e.program.statistics import rewards
+from jaxrl_e2e.program.statistics.moments import Moments
 
 # With each, the four actions pay `offset + scale * action`.
 OFFSETS_AND_SCALES = [(0, 1), (100, 1), (-1e4, 1), (1e6, 1), (0, 1e-9), (1e-6, 1e-9), (0, 1e9)]
@@ -118,6 +119,8 @@ def normalized(agent, *rollouts, terminated=False, valid=True):
     for reward in rollouts:
         flags = (jnp.broadcast_to(x, reward.shape) for x in (terminated, valid))
         trajectory = rl.Trajectory(None, None, None, jnp.float32(reward * valid), *flags, None)
+        is_cut = ~jnp.roll(trajectory.valid, -1, 0)  # The row after an end is not valid.
+        trajectory = trajectory._replace(truncated=is_cut)
         moments, running = rewards.merge(agent, moments, running, trajectory, MeshAxes())
     scaler = rewards.scaler(agent, moments)
     return rewards.centered(agent, scaler, trajectory).reward * scaler.scale, scaler
@@ -125,6 +128,35 @@ def normalized(agent, *rollouts, terminated=False, valid=True):
 
 NOISE = np.random.default_rng(0).integers(0, 4, (32, 8)).astype(float)
 NORMALIZING = rl.PPO(normalize_reward=True, gamma=0.9)
+
+
+def merged(valid, truncated, rollouts):
+    """The moments and the running sum, after some rollouts in which each valid row pays 1."""
+    valid, truncated = (jnp.array(x, bool)[:, None] for x in (valid, truncated))
+    never, agent = jnp.zeros_like(valid), rl.PPO(normalize_reward=True, gamma=0.5)
+    trajectory = rl.Trajectory(None, None, None, 1.0 * valid, never, valid, None, None, truncated)
+    moments, running = rewards.init(agent), jnp.zeros(1)
+    for _ in range(rollouts):
+        moments, running = rewards.merge(agent, moments, running, trajectory, MeshAxes())
+    return moments, running
+
+
+def test_the_gaps_of_a_waiting_slot_end_no_episode():
+    moments, running = merged(valid=[0, 0, 1], truncated=[0, 0, 0], rollouts=3)
+    assert running == 1 + 1 / 2 + 1 / 4
+    assert moments[rewards.STEPS].mean.high[2] == 0
+
+
+def test_a_truncation_in_the_last_row_counts():
+    moments, running = merged(valid=[1], truncated=[1], rollouts=3)
+    assert running == 0
+    assert moments[rewards.STEPS].mean.high[2] == 1
+
+
+def test_equal_rewards_get_no_offset_from_rounding():
+    steps = Moments.near(jnp.array([-1.0, 0, 0]))
+    steps = steps._replace(variance=steps.variance.add(jnp.array([2.0**-48, 0, 0])), largest=1.0)
+    assert rewards.scaler(NORMALIZING, {"reward": Moments.zeros(), "step": steps}).offset == 0
 
 
 def test_an_outlier_keeps_its_proportion():

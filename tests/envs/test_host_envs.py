@@ -173,7 +173,7 @@ def test_sliced_and_unsliced_learning_agree(shape, small_slices, monkeypatch):
     flags |= SHAPES[shape]
     with Compiled(**flags) as sliced:
         before, after = sliced.weights(), sliced.advance(3).weights()
-    monkeypatch.setattr(overlap.GradientSteps, "beside", one_after_the_other)
+    monkeypatch.setattr(overlap.AllLearning, "beside", one_after_the_other)
     with Compiled(**flags) as plain:
         np.testing.assert_allclose(after, plain.advance(3).weights(), atol=1e-5)
     assert np.abs(after - before).max() > 1e-2

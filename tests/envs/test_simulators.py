@@ -93,14 +93,15 @@ WAITS_AND_RECALLS |= dict(num_envs=4, hidden_sizes="8", num_minibatches=1)
 
 
 def test_the_loss_sees_the_memory_with_which_a_waiting_slot_decided():
-    """With fixed weights the ratio is 1. Short rollouts make many transitions span two."""
+    """Fixed weights give the same values again. Short rollouts make many transitions span two."""
 
     class Audited(rl.PPO):
         def loss(self, model, params, batch):
-            log_prob = model.policy_and_value(params, batch.inputs)[0].log_prob(batch.action)
-            return super().loss(model, params, batch)[0], {"gap": abs(log_prob - batch.log_prob)}
+            gap = abs(model(params, batch.inputs).value - batch.value)
+            return super().loss(model, params, batch)[0], {"gap": gap}
 
-    with Compiled(**WAITS_AND_RECALLS, agent=Audited, rollout_length=5, learning_rate=0) as run:
+    flags = dict(rollout_length=5, learning_rate=0, normalize_obs=False, value_clip=1)
+    with Compiled(**WAITS_AND_RECALLS, agent=Audited, **flags) as run:
         assert run.advance(8).metrics()["gap"] < 1e-6
 
 

@@ -59,7 +59,10 @@ def test_a_rollout_has_one_teams_steps(run):
 
 def test_teams_may_differ_in_their_floats():
     own = {"a": {"learning_rate": 0}, "b": {"gamma": 0}}
-    run = rl.train(**LEARNING, team_settings=own, normalize_reward=False)
+    run = rl.train(
+        **LEARNING, team_settings=own, normalize_reward=False, gamma="linear(1,0.9)", team="b"
+    )
+    assert not run.metrics["gamma"].any()
     (member,) = run.summary["members"]
     assert member["team/a/episode_return"] == pytest.approx(1.5, abs=0.3)
     assert member["team/b/episode_return"] > 28
@@ -94,6 +97,16 @@ def test_teams_are_bred_as_a_whole(run, capsys):
 def test_an_agent_can_be_checked_on_teams():
     passed = rl.check_agent("ppo", SIDES["env"], teams=SIDES["teams"])
     assert "With the env, its weights move, and it takes only legal actions." in passed
+
+
+def test_a_frozen_teams_nan_stops_the_member(run):
+    class Blinding(games.Sides):
+        def step_one(self, state, action, key):
+            state, shown = super().step_one(state, action, key)
+            return state, shown._replace(observation=shown.observation.at[0].set(np.nan))
+
+    with pytest.raises(rl.RunError, match="observation"):
+        rl.train(**LEARNING | dict(env=Blinding), frozen_teams={"a": run})
 
 
 def test_a_frozen_team_keeps_another_runs_weights(run):
@@ -194,7 +207,8 @@ def test_a_central_critic_sees_the_state_or_else_every_agent():
         (dict(team_settings={"a": {"gamma": 2}}), "For the team a.*gamma"),
         (dict(team_settings={"a": {"gamma": [0.5, 0.9]}}), "one number"),
         (dict(team_settings={"a": {"num_epochs": 2}}), "only in the float settings"),
-        (dict(team_settings={"a": {"target_kl": 0.1}}), "for all teams too"),
+        (dict(team_settings={"a": {"target_kl": 0.1}}), "Set it for the run"),
+        (dict(team_settings={"a": {"obs_epsilon": 0.1}}), "all teams must have the same"),
         (dict(team_settings={"a": 0.5}), "takes a dict"),
         (dict(UNLIKE, teams={"*": "all"}), "different spaces"),
         (dict(UNLIKE, teams=None, team="radio", agent="pqn"), "For the team pilot.*discrete"),

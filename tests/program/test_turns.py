@@ -153,14 +153,16 @@ def test_nothing_passes_from_one_player_to_the_other(past):
 
 
 def test_the_loss_sees_the_memory_with_which_each_player_moved():
-    """With fixed weights the ratio is 1, also through a double move and across rollouts."""
+    """Fixed weights give the same values again, also through a double move and across rollouts."""
 
     class Audited(rl.PPO):
         def loss(self, model, params, batch):
-            log_prob = model.policy_and_value(params, batch.inputs)[0].log_prob(batch.action)
-            return super().loss(model, params, batch)[0], {"gap": abs(log_prob - batch.log_prob)}
+            gap = abs(model(params, batch.inputs).value - batch.value)
+            return super().loss(model, params, batch)[0], {"gap": gap}
 
-    flags = TINY | dict(rollout_length=7, memory="lstm", memory_size=4, learning_rate=0)
+    flags = TINY | dict(
+        rollout_length=7, memory="lstm", memory_size=4, learning_rate=0, value_clip=1
+    )
     assert Compiled(env=games.Script, agent=Audited, **flags).advance(4).metrics()["gap"] < 1e-6
 
 

@@ -110,6 +110,7 @@ def _trajectory(start: ActorState, steps: Step, end: ActorState) -> Trajectory:
         valid=~before.done,
         final=final,
         sign=sign,
+        truncated=result.truncated,
     )
     return trajectory if result.waiting is None else _close_gaps(trajectory, result)
 
@@ -149,6 +150,7 @@ def _close_gaps(trajectory: Trajectory, result: TimeStep) -> Trajectory:
         valid=moved.valid & is_kept,
         reward=jnp.where(is_kept, moved.reward, 0.0),
         terminated=moved.terminated & is_kept,
+        truncated=moved.truncated & is_kept,
         final=final,
     )
 

@@ -138,6 +138,8 @@ def first_timesteps(env: ProgramEnv, timestep: TimeStep, members: int) -> dict[s
 def _with_timestep(team: ProgramEnv, state: ActorState, timestep: TimeStep) -> ActorState:
     """[M * N, ...] The new frame joins the stack of the player who sees it."""
     mover, other = state.timestep, state.other_player
+    if timestep.waiting is not None:  # It shows the same observation, which may be a first one.
+        timestep = timestep._replace(first=timestep.first | (timestep.waiting & mover.first))
     if other is None:
         return state._replace(timestep=team.stack_frames(timestep, mover.observation))
     moved = OtherPlayer(mover.observation, jnp.ones_like(other.has_moved))

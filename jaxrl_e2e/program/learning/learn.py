@@ -28,13 +28,13 @@ class Learned(NamedTuple):
 
     Attributes:
         learner: After the gradient steps, with the rollout in its normalisers.
-        cause: What was not finite, as an index into `CAUSES`. 0 if all was.
+        is_not_finite: [M, 3] For the observations, the rewards and the weights, as in `CAUSES`.
         metrics: The loss, its diagnostics and those of `Agent.prepare`.
         learning_rate: At the end of this update.
     """
 
     learner: LearnerState
-    cause: Array
+    is_not_finite: Array
     metrics: Metrics
     learning_rate: Array
 
@@ -109,12 +109,11 @@ class Learning:
         moments = normalizers.merge_observations(agent, space, learner.moments, trajectory, psum)
 
         observations = trajectory.inputs.observation, trajectory.final.observation
-        bad_data = jnp.stack([_any_not_finite(observations), _any_not_finite(trajectory.reward)])
+        bad_data = jnp.stack([any_not_finite(observations), any_not_finite(trajectory.reward)])
         # Discrete actions stay valid under NaN weights, so only the weights themselves can tell.
         # A user's optimiser may rightly hold infinity.
         optimizer = carry.optimizer if optimizers.is_built_in(agent) else None
         changed = carry.weights, optimizer, ravel_pytree((moments, carry.norms))[0]
-        is_bad = jnp.append(psum(bad_data), _any_not_finite(changed)) > 0  # In `CAUSES`' order.
 
         weight = (carry.sums[0] > 0).astype(jnp.float32)  # Zero if there was no valid sample.
         metrics = carry.metrics(self.layout.diagnostics)
@@ -122,13 +121,13 @@ class Learning:
         schedule = optimizers.schedule(agent, self.clock, carry.rate_factor)
         return Learned(
             learner=learner._replace(moments=moments),
-            cause=jnp.where(is_bad.any(), is_bad.argmax() + 1, 0).astype(jnp.int32),
+            is_not_finite=jnp.append(psum(bad_data), any_not_finite(changed)) > 0,
             metrics=metrics,
             learning_rate=jnp.asarray(agent.learning_rate * schedule),
         )
 
 
-def _any_not_finite(tree: object) -> Array:
+def any_not_finite(tree: object) -> Array:
     """1.0 or 0.0. Zero times infinity is NaN, and a sum is one kernel; `isfinite` takes four."""
     floats = [x for x in jax.tree.leaves(tree) if jnp.issubdtype(x.dtype, jnp.floating)]
     return jnp.float32(jnp.isnan(sum((x * 0).sum() for x in floats)))

@@ -1,7 +1,7 @@
-"""Learning from the previous rollout while host simulators step.
+"""All teams' learning in an update: by itself, or while host simulators step.
 
-The learning is cut into pieces, and one runs in each turn of the rollout. The weights equal those
-without overlap, to rounding.
+For the second, the learning is cut into pieces, and one runs in each turn of the rollout's loop.
+The weights equal those without overlap, to rounding.
 """
 
 import dataclasses
@@ -31,7 +31,7 @@ _Piece = tuple[Randomness, Array]  # Of one turn, and the columns [M, ...] to le
 
 
 @dataclasses.dataclass(frozen=True)
-class GradientSteps:
+class AllLearning:
     """All gradient steps of an update, as the `Work` of a rollout.
 
     Attributes:

@@ -13,12 +13,13 @@ from jaxrl_e2e.backend import tuning
 from jaxrl_e2e.backend.mesh import MeshAxes
 from jaxrl_e2e.core.types import Array, Trajectory
 from jaxrl_e2e.networks.model import RewardScaler
-from jaxrl_e2e.program.statistics.moments import ROUNDING, Moments
+from jaxrl_e2e.program.statistics.moments import Moments
 
 # The names of the moments. Those of a step are of its reward, `terminated` and `truncated`.
 RETURNS, STEPS = "reward", "step"
 LARGEST_REWARD = 10.0  # The scale keeps every reward so far within this.
 _NEAR, _FAR = 4.0, 8.0  # The mean reward, in spreads: where the offset begins, and is whole.
+_RESOLUTION = 2.0**-23  # Of a float32. Rounding alone can give equal rewards half of this spread.
 _LONGEST_HORIZON = 1000.0  # In episodes, for a discount so close to 1 that values have no bound.
 
 
@@ -44,10 +45,8 @@ def _offset(agent: Agent, steps: Moments) -> tuple[Array, Array]:
     value = jnp.where(ending > 0, reward / jnp.maximum(ending, 1e-30), 0.0)
     reward_spread = jnp.sqrt(jnp.maximum(reward_variance, 0.0))
     ending_spread = agent.gamma * value * jnp.sqrt(jnp.maximum(terminated_variance, 0.0))
-    spread, is_varied = (
-        jnp.hypot(reward_spread, ending_spread),
-        reward_spread > ROUNDING * abs(reward),
-    )
+    spread = jnp.hypot(reward_spread, ending_spread)
+    is_varied = reward_spread > _RESOLUTION * abs(reward)
     low, high = agent.value_range or (-1, 1)  # Centred values have both signs.
     distance = jnp.where(is_varied & (low < 0 < high), abs(reward) / spread, 0.0)
     return value, jnp.clip((distance - _NEAR) / (_FAR - _NEAR), 0.0, 1.0)
@@ -65,7 +64,10 @@ def merge(
         return moments, running
     returns, steps = moments[RETURNS], moments[STEPS]
     valid, reward = trajectory.valid, trajectory.reward
-    decay = jnp.where(valid, agent.gamma, 0.0)
+    ended = valid & (trajectory.terminated | trajectory.truncated)
+    # A row that is not valid is a reset, after an end, or a gap, which must leave the sum alone.
+    follows_end = jnp.concatenate([jnp.zeros_like(ended[:1]), ended[:-1]])
+    decay = jnp.where(follows_end, 0.0, jnp.where(valid, agent.gamma, 1.0))
     if trajectory.sign is None:
         share_before = _offset(agent, steps)[1]
         steps = _merge_steps(steps, trajectory, axes)
@@ -83,12 +85,12 @@ def merge(
     return moments | {
         RETURNS: _with_largest(returns.merge(sums, valid, axes.psum), sums, axes),
         STEPS: _with_largest(steps, reward, axes),
-    }, sums[-1]
+    }, jnp.where(ended[-1], 0.0, sums[-1])
 
 
 def _merge_steps(steps: Moments, trajectory: Trajectory, axes: MeshAxes) -> Moments:
     valid, terminated = trajectory.valid, trajectory.terminated
-    truncated = ~jnp.roll(valid, -1, 0) & ~terminated  # The row after an end is not valid.
+    truncated = trajectory.truncated & ~terminated
     total, count = axes.psum((trajectory.reward.sum(), valid.sum(dtype=jnp.float32)))
     center = jnp.array([1.0, 0.0, 0.0], jnp.float32) * total / jnp.maximum(count, 1.0)
     rows = jnp.stack([trajectory.reward, terminated, truncated], -1)

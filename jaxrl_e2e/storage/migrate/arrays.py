@@ -25,6 +25,7 @@ _EARLIER_NAMES = {
 _VALUES = "pending.record.1"  # The first release kept none in a small network's pending rollout.
 _ADDED_ARRAYS = [
     re.escape(_VALUES),
+    r"pending\.([\w-]+\.)?truncated",
     r"learner\.(.*\.)?moments\.(step\..*|reward\.largest)",
     r"actors\..*\.info\.fault%2F\w+",
 ]
