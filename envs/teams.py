@@ -25,10 +25,15 @@ def with_teams(env: Env, options: EnvOptions) -> StandardEnv:
     names = env.agent_names or tuple(f"agent_{i}" for i in range(env.num_agents))
     if len(names) != env.num_agents:
         raise UsageError(f"The env has {env.num_agents} agents, but {len(names)} agent_names.")
+    if env.num_agents == 1 and (options.teams or options.named_teams):
+        raise UsageError(
+            "This env has one team: a single agent, or a game in which one slot plays both sides. "
+            "Leave out the flags for teams."
+        )
     kinds = env.padding.kinds if env.padding else [""] * env.num_agents
     rosters = _by_pattern(names, kinds, options.teams) if options.teams else _by_kind(names, kinds)
     if len(rosters) == 1:
-        if options.named_teams or (options.teams and env.num_agents == 1):
+        if options.named_teams:
             raise UsageError(
                 "This env has one team, so leave out the flags for teams. Several agents can be "
                 """divided by their names, as in --teams='{"agent_0": "a", "*": "b"}'."""

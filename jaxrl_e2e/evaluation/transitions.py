@@ -88,7 +88,7 @@ def collect(
         return {
             name: _DeployedActor(
                 acting=Acting.of(x, member),
-                params=lineup.learners[name].params,
+                params=index_tree(lineup.learners[name].params, 0),
                 seed=x.as_team.seed(lineup.seed),
                 greedy=greedy,
             )

@@ -24,7 +24,7 @@ FEATURES = {
 LIMITS = [
     (
         lambda case: case["teams"] and case["turns"],
-        "one slot plays both sides|This env has one team",
+        "one slot plays both sides",
         "One policy plays both sides, so they cannot have teams",
     ),
     (
