@@ -105,6 +105,7 @@ def test_the_loss_sees_the_memory_with_which_a_waiting_slot_decided():
         assert run.advance(8).metrics()["gap"] < 1e-6
 
 
+@pytest.mark.slow
 def test_slots_that_wait_learn_to_remember():
     flags = dict(rollout_length=32, total_steps=12_800, learning_rate=0.02, entropy_coef=0)
     policy = rl.train(**WAITS_AND_RECALLS, **flags).policy()

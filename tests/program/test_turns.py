@@ -131,6 +131,7 @@ def share_named(policy):
     return rl.rollout(policy, steps=400).reward.reshape(-1, 4)[:, 2:].mean()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("past", WITH_A_PAST)
 def test_each_player_learns_from_its_own_past(past):
     policy = rl.train(games.Recall, **RECALL, **WITH_A_PAST[past]).policy()
