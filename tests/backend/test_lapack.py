@@ -12,6 +12,7 @@ from support import TINY, config_of, probe, trace_chunk
 import jaxrl_e2e as rl
 from jaxrl_e2e.backend.rewrites import with_cpu_rewrites
 from jaxrl_e2e.envs import check
+from jaxrl_e2e.program.state import Lineup
 
 
 def largest_batch(lowered):
@@ -48,7 +49,8 @@ def test_an_env_that_solves_equations_trains_on_every_device():
     config = config_of(flags)
     traced = trace_chunk(config)
     assert largest_batch(traced.lower()) == 1
-    player = check.RandomPlayer(config.env, 8)
-    carry = jax.eval_shape(player._reset, jax.random.key(0))
-    assert largest_batch(player._block.lower(carry, jax.random.key(0))) == 1
+    blocks = check.RandomPlayer(config.env, 8)._blocks
+    lineup, env_index = Lineup(np.zeros(1, np.int32), {}, {}), np.arange(8)
+    carry = jax.eval_shape(blocks._reset, lineup, env_index)
+    assert largest_batch(blocks._block.lower(lineup, carry, env_index, 0)) == 1
     np.testing.assert_allclose(rl.train(**flags).metrics["reward_per_step"], 0.5, rtol=1e-5)

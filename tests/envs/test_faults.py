@@ -108,8 +108,8 @@ def test_a_halt_in_one_member_leaves_every_member_and_the_pending_rollout_as_the
         with pytest.raises(AssertionError, match="the simulator broke"):
             run.advance(1)
         after = jax.device_get(run.state)
-    for part in ("members", "pending"):
-        jax.tree.map(np.testing.assert_array_equal, getattr(before, part), getattr(after, part))
+    kept = ((x.members, x.learners, x.teams[""].pending) for x in (before, after))
+    jax.tree.map(np.testing.assert_array_equal, *kept)
 
 
 # ---- Spaces

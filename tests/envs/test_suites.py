@@ -26,7 +26,7 @@ def test_a_cell_of_the_table(env, agent, cell):
     if agent in ("SAC", "DQN"):
         flags |= dict(warmup_steps=32, replay_size=256, minibatch_size=8, gradient_steps=0.125)
     if cell == "Refused":
-        with pytest.raises(rl.UsageError, match="action|turn"):
+        with pytest.raises(rl.UsageError, match="action"):
             rl.train(env, **flags)
     else:
         run = rl.train(env, **flags)

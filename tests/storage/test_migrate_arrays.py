@@ -72,8 +72,9 @@ def test_a_released_run_resumes_with_the_steps_that_it_saved(run, in_empty_folde
     class RestoredError(Exception):
         pass
 
-    def stop_once_restored(*arguments):
-        raise RestoredError(jax.device_get(restore(*arguments).replay))
+    def stop_once_restored(*arguments, **keywords):
+        state, _ = restore(*arguments, **keywords)
+        raise RestoredError(jax.device_get(state.teams[""].replay))
 
     monkeypatch.setattr(snapshot, "restore", stop_once_restored)
     with pytest.raises(RestoredError) as stop:
