@@ -38,7 +38,9 @@ def source_modules():
     """Each module's name and file."""
     folders = [(PACKAGE / layer).resolve() for layer in LAYERS]
     return {
-        ".".join(["jaxrl_e2e", *path.relative_to(folder.parent).with_suffix("").parts]): path
+        ".".join(
+            ["jaxrl_e2e", *path.relative_to(folder.parent).with_suffix("").parts]
+        ).removesuffix(".__init__"): path
         for folder in folders
         for path in folder.rglob("*.py")
     }
@@ -49,7 +51,7 @@ def test_no_modules_import_each_other():
     for name, path in modules.items():
         nodes = [x for x in ast.walk(ast.parse(path.read_bytes())) if isinstance(x, ast.ImportFrom)]
         names = [f"{node.module}.{alias.name}" for node in nodes for alias in node.names]
-        imports[name] = {*names, *(node.module for node in nodes)} & modules.keys()
+        imports[name] = {x if x in modules else x.rpartition(".")[0] for x in names} & {*modules}
     assert len(list(graphlib.TopologicalSorter(imports).static_order())) == len(modules)
 
 

@@ -9,8 +9,8 @@ from typing import Any, ClassVar, Self
 import flax.linen as nn
 import jax.numpy as jnp
 
-from jaxrl_e2e.agents.parts import minibatches, optimizers
-from jaxrl_e2e.core import settings, spaces
+from jaxrl_e2e.agents.parts import minibatches
+from jaxrl_e2e.core import schedules, settings, spaces
 from jaxrl_e2e.core.settings import setting
 from jaxrl_e2e.core.types import (
     AgentState,
@@ -38,6 +38,7 @@ from jaxrl_e2e.system.errors import UsageError, refuse_unknown
 
 Diagnostics = dict[str, Array]
 PER_SLOT = "per_slot"  # The entry of an agent's state of which every slot has its own.
+_DECAYS = {"adamw": 1e-4, "muon": 0.0}  # The optimisers with weight decay, and optax's default.
 _rollout = functools.partial(setting, group="Rollout")
 _update = functools.partial(setting, group="Update")
 _normalizers = functools.partial(setting, group="Normalisers")
@@ -212,8 +213,30 @@ class Agent:
             hidden_sizes=sizes if self.hidden_sizes is None else self.hidden_sizes,
             activation=self.activation or ("tanh" if network == "mlp" else "relu"),
             critic_obs=critic_obs,
-            **optimizers.resolve(self),
+            **self._resolve_optimizer(),
         )
+
+    def _resolve_optimizer(self) -> dict[str, object]:
+        """The optimiser's settings that depend on others, by name. It refuses what cannot work."""
+        if not isinstance(self.optimizer, str) and not callable(self.optimizer):
+            raise UsageError(
+                "optimizer takes a function of the learning rate, such as optax.lion or "
+                "lambda rate: optax.adamw(rate, b2=0.95), and not the transformation itself."
+            )
+        usual_decay = _DECAYS.get(self.optimizer) if isinstance(self.optimizer, str) else None
+        if usual_decay is None and self.weight_decay and "weight_decay" in self.given:
+            raise UsageError("--weight_decay needs --optimizer=adamw or muon.")
+        if self.lr_schedule == "adaptive" and self.kl_target is None:
+            raise UsageError("--lr_schedule=adaptive needs PPO, with a --target_kl such as 0.01.")
+        has_schedule = any(map(schedules.is_schedule, settings.swept(self.learning_rate)))
+        if has_schedule and "lr_schedule" in self.given and self.lr_schedule != "constant":
+            raise UsageError(
+                f"--learning_rate has a schedule, so leave out --lr_schedule={self.lr_schedule}."
+            )
+        return {
+            "weight_decay": usual_decay if self.weight_decay is None else self.weight_decay,
+            "lr_schedule": "constant" if has_schedule else self.lr_schedule,
+        }
 
     def model(
         self, observation_space: spaces.Space, action_space: spaces.ActionSpace, platform: str

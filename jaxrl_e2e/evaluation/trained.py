@@ -20,8 +20,9 @@ from jaxrl_e2e.program.initial import state_shapes
 from jaxrl_e2e.program.state import LearnerState, Lineup
 from jaxrl_e2e.program.statistics import normalizers
 from jaxrl_e2e.program.team import Team, TeamMember
-from jaxrl_e2e.storage import migrate, runs, stored_policy, weights
+from jaxrl_e2e.storage import runs, stored_policy, weights
 from jaxrl_e2e.storage.array_names import MOMENTS, PARAMS, STATE, filled, named, nested
+from jaxrl_e2e.storage.migrate.arrays import may_be_absent
 from jaxrl_e2e.storage.stored_policy import StoredAgent, StoredModel, StoredNetwork
 from jaxrl_e2e.system import usercode
 from jaxrl_e2e.system.errors import UsageError
@@ -242,7 +243,7 @@ def _with_all_moments(agent: Agent, model: Model, arrays: weights.Weights) -> we
     """The arrays, with no samples in the moments that the run has yet to collect."""
     shapes = named(normalizers.shapes(agent, model.observation_space), MOMENTS)
     count = len(arrays["step"])
-    absent = filter(migrate.may_be_absent, shapes)
+    absent = filter(may_be_absent, shapes)
     return {name: np.zeros((count, *shapes[name].shape), np.float32) for name in absent} | arrays
 
 

@@ -10,7 +10,6 @@ import jax.numpy as jnp
 from jaxrl_e2e import backend
 from jaxrl_e2e.agents import checks
 from jaxrl_e2e.agents.base import PER_SLOT, Agent
-from jaxrl_e2e.agents.parts import optimizers
 from jaxrl_e2e.backend.mesh import MeshAxes
 from jaxrl_e2e.core.program_env import ProgramEnv
 from jaxrl_e2e.core.spaces import AnyArray
@@ -20,6 +19,7 @@ from jaxrl_e2e.networks.model import Model
 from jaxrl_e2e.program.acting import stagger
 from jaxrl_e2e.program.acting.actors import PolicyActor, inputs_of
 from jaxrl_e2e.program.acting.teams import ByTeam, first_timesteps
+from jaxrl_e2e.program.learning import optimizers
 from jaxrl_e2e.program.members import Stream, env_params, map_members, member_key, reset_keys
 from jaxrl_e2e.program.metrics import EpisodeStats
 from jaxrl_e2e.program.state import (

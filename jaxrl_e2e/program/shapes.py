@@ -15,7 +15,6 @@ import numpy as np
 from jax.extend import core
 
 from jaxrl_e2e.agents import checks, registry
-from jaxrl_e2e.agents.parts import optimizers
 from jaxrl_e2e.backend.analysis import costs
 from jaxrl_e2e.backend.analysis.costs import Costs
 from jaxrl_e2e.backend.mesh import MeshAxes
@@ -28,7 +27,7 @@ from jaxrl_e2e.program.acting.rollout import Rollout, rollout
 from jaxrl_e2e.program.acting.steppers import Carry, stepper_for
 from jaxrl_e2e.program.acting.teams import ByTeam
 from jaxrl_e2e.program.initial import MemberSettings, initial_state
-from jaxrl_e2e.program.learning import gradient_step
+from jaxrl_e2e.program.learning import gradient_step, optimizers
 from jaxrl_e2e.program.learning.gradient_step import GradientStep, Layout, LearnerCarry
 from jaxrl_e2e.program.learning.prepare import add_to_replay, prepare
 from jaxrl_e2e.program.metrics import LEARNING_RATE, Outcomes, episode_metrics, team_column

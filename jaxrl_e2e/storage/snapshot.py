@@ -9,9 +9,9 @@ import numpy as np
 from jaxrl_e2e.backend import cluster
 from jaxrl_e2e.program.faults import FAULTS
 from jaxrl_e2e.program.state import State
-from jaxrl_e2e.storage import migrate
 from jaxrl_e2e.storage.array_names import Arrays, filled, storable
 from jaxrl_e2e.storage.checkpoints import Checkpoint
+from jaxrl_e2e.storage.migrate.arrays import SavedArrays
 from jaxrl_e2e.system.errors import UsageError
 from jaxrl_e2e.system.streams import warn
 
@@ -42,7 +42,7 @@ def restore(
     could not be resumed. With `keeps_actors`, the fresh ones of those stay usable.
     """
     current = arrays_of(fresh)
-    saved = migrate.SavedArrays(checkpoint, current)
+    saved = SavedArrays(checkpoint, current)
     wanted: Arrays = {}
     for part in ("learner", "hyper", "health", *_IF_DROPPED):
         ours = {name: x for name, x in current.items() if _part(name) == part}

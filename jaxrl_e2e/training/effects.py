@@ -5,12 +5,12 @@ from collections.abc import Iterable
 import jax
 import jax.numpy as jnp
 
-from jaxrl_e2e.agents.parts import optimizers
 from jaxrl_e2e.backend.analysis import dataflow
 from jaxrl_e2e.config.config import Config, hyper_of
 from jaxrl_e2e.core import schedules
 from jaxrl_e2e.core.trees import index_tree
 from jaxrl_e2e.core.types import Array
+from jaxrl_e2e.program.learning import optimizers
 from jaxrl_e2e.program.update import Update
 from jaxrl_e2e.system.errors import UsageError
 

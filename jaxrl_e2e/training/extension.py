@@ -5,10 +5,10 @@ import math
 
 import numpy as np
 
-from jaxrl_e2e.agents.parts import optimizers
 from jaxrl_e2e.config.config import Config
 from jaxrl_e2e.core import schedules
 from jaxrl_e2e.core.schedules import Timeline
+from jaxrl_e2e.program.learning import optimizers
 
 _SPENT = 0.1  # A learning rate below this share of its first value has decayed to nothing.
 _WARM_UP = 0.2  # The share of the remaining updates over which such a rate rises again.

@@ -6,12 +6,12 @@ from collections.abc import Sequence
 import jax
 
 from jaxrl_e2e.agents import checks
-from jaxrl_e2e.agents.parts import optimizers
 from jaxrl_e2e.config import inheritance
 from jaxrl_e2e.config.config import Config
 from jaxrl_e2e.core import settings
 from jaxrl_e2e.core.settings import Json
 from jaxrl_e2e.core.types import SOLE_TEAM, Floats, Params
+from jaxrl_e2e.program.learning import optimizers
 from jaxrl_e2e.program.members import map_members
 from jaxrl_e2e.program.state import LearnerState, State
 from jaxrl_e2e.program.statistics import normalizers

@@ -10,8 +10,8 @@ from support import TINY, Compiled, hashes, probe, rows
 
 import jaxrl_e2e as rl
 from jaxrl_e2e.agents import ppo
-from jaxrl_e2e.agents.parts import optimizers
 from jaxrl_e2e.core.types import Clock
+from jaxrl_e2e.program.learning import optimizers
 
 ONE_EPOCH = dict(env=probe("Drift"), preset="none", num_epochs=1, **TINY)
 REFERENCES = {

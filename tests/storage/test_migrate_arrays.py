@@ -12,8 +12,9 @@ from support import TESTS
 
 import jaxrl_e2e as rl
 from jaxrl_e2e.agents.parts.replay import Ring
-from jaxrl_e2e.storage import checkpoints, migrate, snapshot
+from jaxrl_e2e.storage import checkpoints, snapshot
 from jaxrl_e2e.storage.array_names import filled, named
+from jaxrl_e2e.storage.migrate.arrays import SavedArrays
 
 
 def ring_of_rollouts(trajectories, rollouts, prefix):
@@ -46,7 +47,7 @@ def test_a_ring_of_rollouts_becomes_a_ring_of_the_same_steps(prefix, depth, leng
     trajectories = made_up_rollouts(ring, updates + 1, restarts)
     empty = ring.empty(trajectories[0])
     fresh = of_one_member(empty, prefix)
-    saved = migrate.SavedArrays(ring_of_rollouts(trajectories[:-1], 4, prefix), fresh)
+    saved = SavedArrays(ring_of_rollouts(trajectories[:-1], 4, prefix), fresh)
     assert saved.layout == {name: [list(x.shape), x.dtype.name] for name, x in fresh.items()}
     replay = filled(empty, prefix, {name: x[0] for name, x in saved.read(fresh).items()})
     assert_holds(ring, replay, trajectories[:-1], restarts, n_step=1)
@@ -58,7 +59,7 @@ def test_a_ring_of_other_observations_is_left_as_it_was_saved():
     old, new = (Ring(rollouts=2, rollout_length=3, stack_depth=depth) for depth in (3, 2))
     checkpoint = ring_of_rollouts(made_up_rollouts(old, 2), 2, "replay")
     fresh = of_one_member(new.empty(made_up_rollouts(new, 1)[0]), "replay")
-    assert migrate.SavedArrays(checkpoint, fresh).layout == checkpoint.arrays
+    assert SavedArrays(checkpoint, fresh).layout == checkpoint.arrays
 
 
 @pytest.mark.parametrize(

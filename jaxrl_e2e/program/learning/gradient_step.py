@@ -16,11 +16,11 @@ from jax import lax
 
 from jaxrl_e2e.agents import checks
 from jaxrl_e2e.agents.base import Agent
-from jaxrl_e2e.agents.parts import optimizers
 from jaxrl_e2e.backend.mesh import MeshAxes
 from jaxrl_e2e.core.trees import select
 from jaxrl_e2e.core.types import Array, Clock, OptimizerState, Params, Samples, Target
 from jaxrl_e2e.networks.model import Model
+from jaxrl_e2e.program.learning import optimizers
 from jaxrl_e2e.program.metrics import Mean, Metrics
 from jaxrl_e2e.program.state import LearnerState
 from jaxrl_e2e.system.errors import UsageError

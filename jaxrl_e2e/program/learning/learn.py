@@ -8,10 +8,10 @@ import jax
 import jax.numpy as jnp
 from jax.flatten_util import ravel_pytree
 
-from jaxrl_e2e.agents.parts import optimizers
 from jaxrl_e2e.backend import tuning
 from jaxrl_e2e.backend.analysis import launches
 from jaxrl_e2e.core.types import Array, Clock, Samples
+from jaxrl_e2e.program.learning import optimizers
 from jaxrl_e2e.program.learning.gradient_step import GradientStep, Layout, LearnerCarry
 from jaxrl_e2e.program.learning.prepare import Prepared
 from jaxrl_e2e.program.members import Stream, map_members, member_key

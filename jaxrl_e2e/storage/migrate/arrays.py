@@ -2,7 +2,6 @@
 
 import math
 import re
-from typing import TYPE_CHECKING
 
 import jax
 import jax.numpy as jnp
@@ -11,9 +10,7 @@ import numpy as np
 from jaxrl_e2e.agents.parts.replay import Ring
 from jaxrl_e2e.backend import cluster
 from jaxrl_e2e.storage.array_names import Arrays
-
-if TYPE_CHECKING:
-    from jaxrl_e2e.storage.checkpoints import Checkpoint
+from jaxrl_e2e.storage.checkpoints import Checkpoint
 
 _HostArrays = dict[str, np.ndarray]  # By stored name.
 
@@ -48,7 +45,7 @@ class SavedArrays:
         layout: The shape and dtype of each array, by today's name.
     """
 
-    def __init__(self, checkpoint: "Checkpoint", fresh: Arrays):
+    def __init__(self, checkpoint: Checkpoint, fresh: Arrays):
         self._checkpoint = checkpoint
         self._saved_as = {
             name if name in fresh else _EARLIER_NAMES.get(name, name): name
@@ -83,7 +80,7 @@ class SavedArrays:
         }
 
 
-def _rings_of_rollouts(checkpoint: "Checkpoint", fresh: Arrays) -> dict[str, int]:
+def _rings_of_rollouts(checkpoint: Checkpoint, fresh: Arrays) -> dict[str, int]:
     """The stack depth of each replay that was saved as whole rollouts, by its names' prefix.
 
     A replay whose observations no longer fit the env is left out.

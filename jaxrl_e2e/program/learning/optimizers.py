@@ -1,53 +1,24 @@
 """An agent's optimiser and learning rates."""
 
-from __future__ import annotations
-
 import dataclasses
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
 import optax
 from jax.flatten_util import ravel_pytree
 
+from jaxrl_e2e.agents.base import Agent
 from jaxrl_e2e.backend.analysis import dataflow
-from jaxrl_e2e.core import schedules, settings
 from jaxrl_e2e.core.types import Array, Clock, OptimizerState, Params
 from jaxrl_e2e.system import usercode
 from jaxrl_e2e.system.errors import UsageError, refuse_unknown
-
-if TYPE_CHECKING:
-    from jaxrl_e2e.agents.base import Agent
 
 Packed: TypeAlias = Any  # Weights or their gradient: one vector, or for `TreeOptimizer` `Params`.
 Trainable = Mapping[str, Array | bool]
 _REST = ""  # The group of the weights that the agent does not name.
 _ADAPTIVE_STEP, _ADAPTIVE_RATES = 1.5, (1e-5, 1e-2)  # As in rsl_rl.
-_DECAYS = {"adamw": 1e-4, "muon": 0.0}  # The optimisers with weight decay, and optax's default.
-
-
-def resolve(agent: Agent) -> dict[str, object]:
-    """The optimiser's settings that depend on others, by name. It refuses what cannot work."""
-    if not isinstance(agent.optimizer, str) and not callable(agent.optimizer):
-        raise UsageError(
-            "optimizer takes a function of the learning rate, such as optax.lion or "
-            "lambda rate: optax.adamw(rate, b2=0.95), and not the transformation itself."
-        )
-    usual_decay = _DECAYS.get(agent.optimizer) if isinstance(agent.optimizer, str) else None
-    if usual_decay is None and agent.weight_decay and "weight_decay" in agent.given:
-        raise UsageError("--weight_decay needs --optimizer=adamw or muon.")
-    if agent.lr_schedule == "adaptive" and agent.kl_target is None:
-        raise UsageError("--lr_schedule=adaptive needs PPO, with a --target_kl such as 0.01.")
-    has_schedule = any(map(schedules.is_schedule, settings.swept(agent.learning_rate)))
-    if has_schedule and "lr_schedule" in agent.given and agent.lr_schedule != "constant":
-        raise UsageError(
-            f"--learning_rate has a schedule, so leave out --lr_schedule={agent.lr_schedule}."
-        )
-    return {
-        "weight_decay": usual_decay if agent.weight_decay is None else agent.weight_decay,
-        "lr_schedule": "constant" if has_schedule else agent.lr_schedule,
-    }
 
 
 @dataclasses.dataclass(frozen=True)
