@@ -1,6 +1,5 @@
 """Reading the .npz files that strangers send to `breed`. Nothing in them is trusted."""
 
-import collections
 import dataclasses
 import json
 import os
@@ -49,6 +48,7 @@ class Upload:
         code = [short_name(flags.get(name)) for name in ("env", "agent", "network")]
         deciding = {name: flags.get(name) for name in inheritance.names(Agent) if name != "network"}
         notes = [self.notes.get(name) for name in ("divisors", "teams", "source_files")]
+        deciding["teams"] = json.dumps(flags.get("teams"))  # In its own order.
         return json.dumps([shapes, deciding, notes, code], sort_keys=True)
 
 
@@ -126,9 +126,9 @@ def refuse_misfits(uploads: Sequence[Upload], given: Json, agent: type) -> None:
 
 
 def commonest(values: Sequence[object]) -> object:
-    """Of equals, the first."""
-    counts = collections.Counter(json.dumps(x, sort_keys=True) for x in values)
-    return json.loads(counts.most_common(1)[0][0]) if counts else None
+    """Of equals, the first. A dict keeps its order, which decides whom `--teams` matches."""
+    texts = [json.dumps(x, sort_keys=True) for x in values]
+    return values[texts.index(statistics.mode(texts))] if values else None
 
 
 def common_flags(uploads: Sequence[Upload], given: Collection[str]) -> Json:
