@@ -12,16 +12,19 @@ from jaxrl_e2e.core import masks, schedules
 from jaxrl_e2e.core.settings import Json
 from jaxrl_e2e.core.types import Inputs, TimeStep
 from jaxrl_e2e.program.state import State, TeamState
+from jaxrl_e2e.program.update import Update
 from jaxrl_e2e.storage import checkpoints, file_names, metric_log, simulator_states, snapshot
 from jaxrl_e2e.storage.array_names import nested
 from jaxrl_e2e.storage.checkpoints import Checkpoint
+from jaxrl_e2e.storage.migrate.arrays import with_pending_values
 from jaxrl_e2e.system.errors import UsageError
 
 
-def restored(config: Config, fresh: State, checkpoint: Checkpoint, metrics: list[str]) -> State:
+def restored(config: Config, fresh: State, checkpoint: Checkpoint, update: Update) -> State:
     """A run's first state, with what it has saved. Host envs that cannot go on start anew."""
-    env = config.env
+    env, metrics = config.env, update.shapes.metrics
     state, has_actors = snapshot.restore(fresh, checkpoint, metrics, keeps_actors=env.is_hosted)
+    state = with_pending_values(state, update.scored, checkpoint)
     if has_actors:
         teams = {name: _with_masks_in_order(config, name, x) for name, x in state.teams.items()}
         state = state._replace(teams=teams)

@@ -95,7 +95,7 @@ def run(
 
     state, progress = program.init(config.member_settings, done), Progress(shapes.metrics)
     if checkpoint:
-        state = resuming.restored(config, state, checkpoint, shapes.metrics)
+        state = resuming.restored(config, state, checkpoint, program.update)
         progress = dataclasses.replace(Progress(**checkpoint.progress), metrics=shapes.metrics)
     elif weights:
         state = init_from.apply(state, program.update, weights)

@@ -80,6 +80,8 @@ def test_a_run_acts_and_resumes_as_it_did_in_the_release(name, unread, capsys):
     assert "Warning: The" not in capsys.readouterr().err
     assert run.summary["status"] == "finished"
     assert not run.config["convolve_stacks"]
+    if name == "ppo_lag_1":  # Its saved rollout gets the values that the release would have used.
+        assert run.metrics["loss"][0, 2] == pytest.approx(expected["resumed_loss"][0], rel=2e-3)
     if name in CORRECTED:
         return
     np.testing.assert_allclose(run.metrics["loss"][0, 2:], expected["resumed_loss"], 2e-3, 1e-5)

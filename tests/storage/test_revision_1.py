@@ -19,8 +19,8 @@ from jaxrl_e2e.storage.runs import open_run
 
 # What the release itself gave for each run: as stored, and once resumed to its end.
 EXPECTED = json.loads((TESTS / "revision_1" / "expected.json").read_text())
-# Their rewards are now scaled so that the values fit the atoms, so they go on differently.
-RESCALED = ("dqn_frames", "sac_atoms")
+# Their rewards are now scaled to fit the atoms, or by sums that go on through an agent's waits.
+RESCALED = ("dqn_frames", "sac_atoms", "waiting")
 SECRET = "dummy-hunter2"  # In the run `switches`.
 
 

@@ -9,7 +9,11 @@ import numpy as np
 
 from jaxrl_e2e.agents.parts.replay import Ring
 from jaxrl_e2e.backend import cluster
-from jaxrl_e2e.storage.array_names import Arrays
+from jaxrl_e2e.core.types import Trajectory
+from jaxrl_e2e.program.members import map_members
+from jaxrl_e2e.program.state import State
+from jaxrl_e2e.program.team import Team, TeamMember
+from jaxrl_e2e.storage.array_names import Arrays, filled, named
 from jaxrl_e2e.storage.checkpoints import Checkpoint
 
 _HostArrays = dict[str, np.ndarray]  # By stored name.
@@ -58,8 +62,6 @@ class SavedArrays:
             for name, x in fresh.items()
             if name not in self._saved_as and may_be_absent(name) and name.split(".")[0] in parts
         }
-        if _VALUES in self._made:  # Without them, nothing right can be learned from the rollout.
-            self._made["pending.valid"] = jnp.zeros_like(fresh["pending.valid"])
         for prefix, depth in _rings_of_rollouts(checkpoint, fresh).items():
             old = checkpoint.on_host((prefix,))
             self._saved_as = {new: name for new, name in self._saved_as.items() if name not in old}
@@ -78,6 +80,25 @@ class SavedArrays:
             for name, x in self._made.items()
             if name in targets
         }
+
+
+def with_pending_values(state: State, team: Team, checkpoint: Checkpoint) -> State:
+    """A restored state, with any values that its pending rollout was saved without.
+
+    The first release computed those of a small network as it learned, from these very weights.
+    """
+    saved = {_EARLIER_NAMES.get(name, name) for name in checkpoint.arrays}
+    missing = named(state).get(_VALUES)
+    if missing is None or _VALUES in saved or "pending.valid" not in saved:
+        return state
+
+    def values(member: TeamMember, pending: Trajectory) -> jax.Array:
+        return team.bind(member)[1](member.learner.params, pending.inputs).value
+
+    def of_members(state: State) -> jax.Array:
+        return map_members(values, team.members(state.lineup), state.teams[team.name].pending)
+
+    return filled(state, "", {_VALUES: jax.jit(of_members, out_shardings=missing.sharding)(state)})
 
 
 def _rings_of_rollouts(checkpoint: Checkpoint, fresh: Arrays) -> dict[str, int]:
