@@ -20,7 +20,7 @@ from jaxrl_e2e.program.initial import state_shapes
 from jaxrl_e2e.program.state import LearnerState, Lineup
 from jaxrl_e2e.program.statistics import normalizers
 from jaxrl_e2e.program.team import Team, TeamMember
-from jaxrl_e2e.storage import runs, stored_policy, weights
+from jaxrl_e2e.storage import directory, runs, stored_policy, weights
 from jaxrl_e2e.storage.array_names import MOMENTS, PARAMS, STATE, filled, named, nested
 from jaxrl_e2e.storage.migrate.arrays import may_be_absent
 from jaxrl_e2e.storage.stored_policy import StoredAgent, StoredModel, StoredNetwork
@@ -131,7 +131,7 @@ def load(
     needs_team: bool = True,
 ) -> Trained:
     """One team of a stored run. Without `needs_team`, it is by default the scored one."""
-    run = runs.open_run(os.fspath(run_dir))
+    run = runs.open_run(directory.absolute(run_dir))
     team = run.choose_team(team if needs_team else team or run.scored_team)
     arrays = weights.of_run(run.folder, checkpoint, run.teams)
     teams = {
