@@ -7,6 +7,7 @@ from typing import Any
 
 from jaxrl_e2e.backend import cluster
 from jaxrl_e2e.core.settings import Json
+from jaxrl_e2e.evaluation import baselines
 from jaxrl_e2e.evaluation.policy import Policy, load_policy
 from jaxrl_e2e.report import frame, runs, sources
 from jaxrl_e2e.storage import directory, metric_log
@@ -35,6 +36,19 @@ class Run:
 
     def _set_contents(self, config: Json, summary: Json, rows: list[Json]) -> None:
         self.config, self.summary, self.metrics = config, summary, metric_log.to_columns(rows)
+
+    @property
+    def baselines(self) -> dict[str, float | None]:
+        """The mean returns of `random` and `idle` play. None for one that was not measured."""
+        return dict.fromkeys(baselines.NAMES) | self.summary.get("baselines", {})
+
+    @property
+    def diagnosis(self) -> list[Json] | None:
+        """What went wrong, as dicts with a `code` and a `text`.
+
+        It is empty for a healthy run, and None for a run that has no verdict.
+        """
+        return self.summary.get("diagnosis")
 
     def policy(self, member: int = 0, checkpoint: str | int = "last", **options: Any) -> Policy:
         """One member's policy.

@@ -76,7 +76,7 @@ class Rules:
     watch: Callable[[EnvState, Observation], None] | None = None
 
 
-class _Block(NamedTuple):
+class Block(NamedTuple):
     """What comes back of a block: each team's outcomes, and what `Rules.watch` needs, if any."""
 
     outcomes: list[Outcomes]
@@ -169,8 +169,8 @@ class Player:
             for name, team in teams.items()
         }
 
-    def _summarize(self, played: Rollout[None]) -> _Block:
-        block = _Block([played.outcomes(name)._replace(info={}) for name in self._env.teams])
+    def _summarize(self, played: Rollout[None]) -> Block:
+        block = Block([played.outcomes(name)._replace(info={}) for name in self._env.teams])
         if not self._rules.watch:
             return block
         seen = played.steps.teams[self._env.scored_team].observation

@@ -76,6 +76,7 @@ def _page(found: sources.Sources, logged_runs: list[LoggedRun], groups: list[See
     for note in _warnings(names, groups, searches):
         page.text(note, warning=True)
         warn(note)
+    sections.verdicts(page, names)
     for folder, (search, trials) in searches.items():
         histories.search(page, folder, search, trials)
     if found.bred:

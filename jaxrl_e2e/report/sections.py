@@ -12,6 +12,7 @@ from jaxrl_e2e.report.figures import Curve
 from jaxrl_e2e.report.page import Page
 from jaxrl_e2e.report.runs import LoggedRun, SeedGroup
 from jaxrl_e2e.storage.scores import RETURN, iqm
+from jaxrl_e2e.training.verdict.headline import headline
 
 MOST_SETTINGS = len(figures.COLOURS)  # Settings in one figure.
 MOST_LINES = 16  # Seeds drawn one by one, at most.
@@ -195,6 +196,19 @@ def across_envs(page: Page, groups: Sequence[SeedGroup]) -> dict[str, str]:
 def _extent(groups: Sequence[SeedGroup]) -> tuple[float, float]:
     values = np.concatenate([[*g.curves(g.measure).ravel(), *g.scores] for g in groups])
     return float(np.nanmin(values)), float(np.nanmax(values))
+
+
+def verdicts(page: Page, names: Mapping[LoggedRun, str]) -> None:
+    """Of the runs that have one."""
+    judged = {run: name for run, name in names.items() if "diagnosis" in run.summary}
+    if judged:
+        page.heading("Verdicts")
+    for run, name in judged.items():
+        page.text(f"{name}: {headline(run.summary)}.")
+        page.record("baselines", [run.summary["baselines"]], run=name)
+        page.record("diagnosis", run.summary["diagnosis"], run=name)
+        for finding in run.summary["diagnosis"]:
+            page.text(finding["text"], warning=True)
 
 
 def settings(page: Page, groups: Sequence[SeedGroup]) -> None:

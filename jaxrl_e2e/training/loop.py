@@ -21,6 +21,7 @@ from jaxrl_e2e.training.hooks.base import Hook, Start, View
 from jaxrl_e2e.training.output import summary
 from jaxrl_e2e.training.output.health import HealthCheck, MemberStatus
 from jaxrl_e2e.training.output.summary import Progress
+from jaxrl_e2e.training.verdict.judge import Judge
 
 CHUNK_SECONDS = 1.0
 
@@ -34,7 +35,7 @@ class Loop:
 
     def __init__(self, start: Start, state: State, progress: Progress, hooks: Sequence[Hook]):
         self._config, self._program, self._host = start.config, start.program, start.config.env.host
-        self._run_dir, self._console = start.run_dir, start.console
+        self._start, self._run_dir, self._console = start, start.run_dir, start.console
         self._state, self._progress, self._hooks = state, progress, hooks
         self._saver = Saver(start.run_dir, start.config.options.keep_checkpoints)
         self._saved = progress.update or None  # The update of the latest checkpoint.
@@ -55,7 +56,7 @@ class Loop:
         update = self._progress.update
         return View(update, update * self._config.batch_size, self._state)
 
-    def run(self, stopper: Stopper) -> Json:
+    def run(self, stopper: Stopper, judge: Judge | None) -> Json:
         """Train until the end or a stop, then save. Returns the summary, or raises after it."""
         reason, error = None, None
         try:
@@ -70,7 +71,7 @@ class Loop:
         finally:
             self._console.close()
         try:
-            return self._finish(reason, error)
+            return self._finish(reason, error, judge)
         except Exception as failure:
             if error is None or failure is error:
                 raise
@@ -206,7 +207,7 @@ class Loop:
         self._saver.wait()
         return next(filter(None, cluster.gather(self._saver.failure)), None)
 
-    def _finish(self, reason: str | None, error: BaseException | None) -> Json:
+    def _finish(self, reason: str | None, error: BaseException | None, judge: Judge | None) -> Json:
         """Save, and write the summary. Then return it, or raise the error."""
         self._saver.wait()
         cluster.by_leader(self._run_dir.check)
@@ -220,7 +221,9 @@ class Loop:
             ending = {"status": "stopped", "reason": reason}
         else:
             ending = {"status": "finished"}
-        result = summary.write(self._config, self._run_dir, self._state, self._progress, ending)
+        result = summary.write(self._start, self._state, self._progress, ending, judge)
         if error:
+            if result.get("diagnosis"):
+                summary.show_verdict(result, self._console)
             raise error
         return result

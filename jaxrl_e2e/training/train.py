@@ -31,6 +31,7 @@ from jaxrl_e2e.training.loop import Loop
 from jaxrl_e2e.training.output import announce, dry_run, summary
 from jaxrl_e2e.training.output.summary import Progress
 from jaxrl_e2e.training.session import Session
+from jaxrl_e2e.training.verdict.judge import Judge
 
 
 class Outcome(NamedTuple):
@@ -60,9 +61,16 @@ def run(
     current: Session,
     config: Config,
     hooks: Sequence[MakeHook] = (),
-    build_program: Callable[[Config, list[jax.Device]], ShardedProgram] = build.program,
+    build_program: Callable[[Config, list[jax.Device]], ShardedProgram] | None = None,
 ) -> Outcome:
-    """Train to the end, or until a stop. `hooks` come after the evaluation."""
+    """Train to the end, or until a stop.
+
+    Args:
+        current: The session in which it runs.
+        config: Its settings.
+        hooks: They come after the evaluation.
+        build_program: For the trials of a search, which share programs. They get no verdict.
+    """
     console, options, folder = current.console, config.options, current.folder
     current.cleanup.callback(config.env.close)
     if options.dry_run:
@@ -75,10 +83,11 @@ def run(
         # Otherwise it was cut off between its last save and its summary.
         if (result.get("status"), result.get("steps")) == ("finished", done * config.batch_size):
             announce.already_finished(config, folder, result, console)
+            summary.show_verdict(result, console)
             return Outcome(folder, result)
 
     config = extension.extended(config, done)
-    program = build_program(config, current.devices)
+    program = (build_program or build.program)(config, current.devices)
     shapes = program.update.shapes
     weights = None
     if (options.init_from or options.frozen_teams) and not checkpoint:
@@ -111,7 +120,8 @@ def run(
     with run_dir.writing():
         loop = Loop(start, state, progress, made)
     del state  # The loop donates it.
-    result = loop.run(current.stopper)
+    judge = None if build_program else Judge(config, program, run_dir.path, current.stopper)
+    result = loop.run(current.stopper, judge)
     summary.show(config, result, run_dir.path, console)
     return Outcome(run_dir.path, result, current.stopper.signal)
 

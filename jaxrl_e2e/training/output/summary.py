@@ -16,8 +16,11 @@ from jaxrl_e2e.storage.directory import RunDir
 from jaxrl_e2e.system.errors import RunError
 from jaxrl_e2e.system.formatting import count, number, table
 from jaxrl_e2e.system.streams import warn
+from jaxrl_e2e.training.hooks.base import Start
 from jaxrl_e2e.training.output.console import Console
 from jaxrl_e2e.training.output.health import MemberStatus
+from jaxrl_e2e.training.verdict.headline import headline
+from jaxrl_e2e.training.verdict.judge import Judge
 
 _MOST_RANKED = 16
 
@@ -52,8 +55,19 @@ def _other_scores(config: Config) -> list[str]:
     return [scores.WIN_RATE, scores.RATING] if config.rates_by_matches else teams + achievements
 
 
-def write(config: Config, run_dir: RunDir, state: State, progress: Progress, ending: Json) -> Json:
-    """Write summary.json, and return it. `ending` has the status, and any reason for it."""
+def write(
+    start: Start, state: State, progress: Progress, ending: Json, judge: Judge | None
+) -> Json:
+    """Write summary.json, and return it.
+
+    Args:
+        start: Has the run's config and its folder.
+        state: After the last update.
+        progress: At the same point.
+        ending: The status, and any reason for it.
+        judge: Gives the verdict. None for a run that gets none.
+    """
+    config, run_dir = start.config, start.run_dir
     params, hyper = cluster.fetch(
         ({name: x.params for name, x in state.learners.items()}, state.members.hyper)
     )
@@ -87,22 +101,31 @@ def write(config: Config, run_dir: RunDir, state: State, progress: Progress, end
             name: round(getattr(progress, name), 3) for name in ("seconds", "compile_seconds")
         }
         result["members"] = members
-        try:
-            run_dir.check()
-            files.write_json(run_dir.path / file_names.SUMMARY, result)
-            buckets.upload(run_dir.path)
-        except OSError as error:
-            failure = f"{file_names.SUMMARY} could not be written: {error.strerror}."
-            if ending["status"] != "failed":
-                raise RunError(f"{failure} Run the same command again.") from error
-            warn(failure)
+        result |= judge.verdict(result) if judge else {}
+        _store(result, run_dir)  # Already now, in case playing the baselines kills the process.
+        if judge and judge.measure_baselines(result):
+            result |= judge.verdict(result)
+            _store(result, run_dir)
         return result
 
     return cluster.by_leader(write_file)
 
 
+def _store(result: Json, run_dir: RunDir) -> None:
+    try:
+        run_dir.check()
+        files.write_json(run_dir.path / file_names.SUMMARY, result)
+        buckets.upload(run_dir.path)
+    except OSError as error:
+        failure = f"{file_names.SUMMARY} could not be written: {error.strerror}."
+        if result["status"] != "failed":
+            raise RunError(f"{failure} Run the same command again.") from error
+        warn(failure)
+
+
 def show(config: Config, result: Json, folder: Path, console: Console) -> None:
     console.say(f"\n{closing_table(config, result['members'])}\n")
+    show_verdict(result, console)
     speed = f"{result['steps']:,} steps per member in {result['seconds']:,.1f} s"
     speed += f", at {count(result['steps_per_second'])} steps/s"
     if result["status"] == "finished":
@@ -110,6 +133,13 @@ def show(config: Config, result: Json, folder: Path, console: Console) -> None:
     else:
         console.say(f"Stopped by {result['reason']} and saved, after {speed}.")
         console.say(f"To resume: {directory.command_line(config.command, 'run_dir', folder)}")
+
+
+def show_verdict(result: Json, console: Console) -> None:
+    """Nothing for a summary without one, such as that of an earlier release."""
+    if "diagnosis" in result:
+        findings = [f"- {finding['text']}" for finding in result["diagnosis"]]
+        console.say("\n".join([f"Verdict: {headline(result)}.", *findings, ""]))
 
 
 def closing_table(config: Config, members: list[Json]) -> str:

@@ -1,0 +1,48 @@
+"""A run's score beside its baselines, from its summary alone."""
+
+import json
+from collections.abc import Sequence
+
+from jaxrl_e2e.core.settings import Json
+from jaxrl_e2e.storage import scores
+from jaxrl_e2e.system.formatting import number
+
+_MEASURES = {scores.RETURN: "return", scores.PER_STEP: "reward per step", scores.RATING: "rating"}
+
+
+def by_setting(members: Sequence[Json], prefix: str = "") -> list[list[Json]]:
+    """The members in groups that agree in all of their floats whose names have this prefix."""
+    groups: dict[str, list[Json]] = {}
+    for member in members:
+        floats = {name: x for name, x in member["hyper"].items() if name.startswith(prefix)}
+        groups.setdefault(json.dumps(floats), []).append(member)
+    return list(groups.values())
+
+
+def best_setting(members: Sequence[Json]) -> tuple[list[Json], float | None]:
+    """The seeds that have not diverged of the setting with the highest IQM, and that IQM."""
+    measure = scores.measure_of(members)
+    groups = by_setting([member for member in members if member["status"] == "ok"])
+    scored = [
+        (group, scores.iqm(known))
+        for group in groups
+        if (known := [member[measure] for member in group if member[measure] is not None])
+    ]
+    return max(scored, key=lambda pair: pair[1], default=(groups[0] if groups else [], None))
+
+
+def headline(summary: Json) -> str:
+    """As "return 487.0, beside 22.1 for random play and 9.4 for idle play"."""
+    members = summary["members"]
+    measure, (_, score) = scores.measure_of(members), best_setting(members)
+    text = "no score" if score is None else f"{_MEASURES[measure]} {number(score)}"
+    if score is not None and len(by_setting(members)) > 1:
+        text += " with the best setting"
+    if measure == scores.RATING:
+        return f"{text}, beside 0 for random play"
+    known = [
+        f"{'' if measure == scores.RETURN else 'a return of '}{number(x)} for {name} play"
+        for name, x in summary["baselines"].items()
+        if x is not None
+    ]
+    return f"{text}, beside {' and '.join(known)}" if known else f"{text} (no baselines measured)"
