@@ -30,9 +30,15 @@ BROKEN = {
 }
 CARTPOLE = dict(env="CartPole-v1", preset="ppo_classic")
 BAD_SETTINGS = {
-    "too short": (CARTPOLE | dict(total_steps="50k", learning_rate=1e-4), "still_improving"),
+    "too short": (
+        REACH | dict(env=f"{ENVS}:Reach", learning_rate=1e-5, lr_schedule="constant"),
+        "still_improving",
+    ),
     "rate too low": (CARTPOLE | dict(learning_rate=1e-8), "no_better_than_baseline"),
-    "rate that grows": (CARTPOLE | dict(learning_rate="linear(1e-4,0.3)"), "collapsed"),
+    "rate that grows": (
+        REACH | dict(env=f"{ENVS}:Reach", learning_rate="linear(1e-4,0.1)"),
+        "collapsed",
+    ),
 }
 HEALTHY = {
     name: REACH | dict(env=f"{ENVS}:{name}")

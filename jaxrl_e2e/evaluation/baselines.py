@@ -10,7 +10,7 @@ import numpy as np
 
 from jaxrl_e2e.core import spaces
 from jaxrl_e2e.core.program_env import ProgramEnv
-from jaxrl_e2e.core.types import Array, Clock, EnvState, Floats, Noise, Observation
+from jaxrl_e2e.core.types import Array, Clock, EnvState, Noise, Observation
 from jaxrl_e2e.evaluation import episodes
 from jaxrl_e2e.program.acting.actors import Actor, RandomActor, random_actors
 from jaxrl_e2e.program.acting.blocks import BLOCK
@@ -75,7 +75,8 @@ class _Watcher:
         parts = jax.tree.leaves(observations)  # [BLOCK, 1, N, ...]
         if not self._first:
             self._first = [x[0, 0, 0] for x in parts]
-            self.first_observations = hashlib.sha256(b"".join(map(np.ravel, parts))).hexdigest()
+            joined = b"".join(x.tobytes() for x in parts)
+            self.first_observations = hashlib.sha256(joined).hexdigest()
         self.observation_varies = self.observation_varies or any(
             (x != first).any() for x, first in zip(parts, self._first, strict=True)
         )
@@ -93,7 +94,12 @@ class BaselinePlayer(episodes.Player):
         super().__init__(env, {}, dataclasses.replace(rules, watch=_Watcher()))
 
     def measure(
-        self, name: str, env_params: Floats, most_episodes: int, budget: int, device: jax.Device
+        self,
+        name: str,
+        env_params: Mapping[str, np.ndarray],
+        most_episodes: int,
+        budget: int,
+        device: jax.Device,
     ) -> Baseline | None:
         """Play waves of whole episodes. None if the first does not end within the budget.
 

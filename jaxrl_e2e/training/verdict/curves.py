@@ -11,9 +11,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-CLEAR = 3.0  # Standard errors by which a difference must exceed zero.
+_CLEAR = 3.0  # Standard errors by which a difference must exceed zero.
 _CLEAR_AMONG_MANY = 5.0  # The same, where the largest of many differences is picked.
 FEWEST_POINTS = 10  # For a curve to have a shape.
+_START, _END = 0.03, 0.9  # The shares of a curve before and after which it starts and ends.
 _ROUNDING = 2e-6  # Of a mean that was summed in float32, relative to its size.
 
 
@@ -35,7 +36,7 @@ class Estimate(NamedTuple):
         means, errors, episodes = np.transpose(parts)
         return cls(means.mean(), math.hypot(*errors) / len(parts), episodes.sum())
 
-    def exceeds(self, other: "Estimate", errors: float = CLEAR) -> bool:
+    def exceeds(self, other: "Estimate", errors: float = _CLEAR) -> bool:
         noise = errors * math.hypot(self.error, other.error)
         return self.mean - other.mean > noise + _ROUNDING * abs(other.mean)
 
@@ -65,12 +66,8 @@ class Curve:
         return Estimate(mean, math.sqrt(variance / episodes.sum()), episodes.sum())
 
     @property
-    def start(self) -> Estimate:
-        return self.between(0, 0.03)
-
-    @property
     def end(self) -> Estimate:
-        return self.between(0.9, 1)
+        return self.between(_END, 1)
 
     @property
     def peak(self) -> Estimate:
@@ -88,12 +85,20 @@ def is_constant(values: np.ndarray) -> bool:
     return not known.size or np.ptp(known) <= _ROUNDING * np.abs(known).max()
 
 
-def beats(score: Estimate, baseline: Estimate) -> bool:
+def has_risen(curves: Sequence[Curve], errors: float = _CLEAR) -> bool:
+    """Short parts of the curves show a quick or late rise, and long parts a slow one in noise."""
+    return bool(curves) and any(
+        mean_between(curves, late, 1).exceeds(mean_between(curves, 0, early), errors)
+        for early, late in ((_START, _END), (0.25, 0.5))
+    )
+
+
+def beats(score: Estimate, baseline: Estimate, errors: float = _CLEAR) -> bool:
     """A score of few episodes is taken to be at least as noisy as the baseline's episodes are."""
     if baseline.error:
         least_error = baseline.error * math.sqrt(baseline.episodes / score.episodes)
         score = score._replace(error=max(score.error, least_error))
-    return score.exceeds(baseline)
+    return score.exceeds(baseline, errors)
 
 
 def fails_to_beat(curves: Sequence[Curve], baseline: Estimate) -> bool:
@@ -102,17 +107,17 @@ def fails_to_beat(curves: Sequence[Curve], baseline: Estimate) -> bool:
     A baseline has few episodes, so it may be too noisy to be beaten clearly. If the curves have
     risen, they fail only if their lead is clearly less than half of that rise.
     """
-    start = Estimate.pooled([curve.start for curve in curves])
-    end = Estimate.pooled([curve.end for curve in curves])
-    if beats(end, baseline):
+    start, end = mean_between(curves, 0, _START), mean_between(curves, _END, 1)
+    errors = _CLEAR - 1 if has_risen(curves, errors=1) else _CLEAR  # Weak signs add up.
+    if any(beats(late, baseline, errors) for late in (end, mean_between(curves, 0.5, 1))):
         return False
     greatest_lead = end.mean - baseline.mean + 2 * math.hypot(end.error, baseline.error)
-    return not end.exceeds(start) or greatest_lead < (end.mean - start.mean) / 2
+    return not has_risen(curves) or greatest_lead < (end.mean - start.mean) / 2
 
 
 def _untrained(curves: Sequence[Curve], random: Estimate | None) -> Estimate:
     """The level from which gains count. A curve may begin above it, if learning is quick."""
-    start = Estimate.pooled([curve.start for curve in curves])
+    start = mean_between(curves, 0, _START)
     return random if random and start.exceeds(random) else start
 
 

@@ -34,6 +34,7 @@ class Evidence:
         is_contest: Whether a return also depends on how well an opponent has learned.
         starts_trained: Whether its first weights came from another run.
         num_agents: Whose mean a logged reward is.
+        time_limit: The env's, if it states one.
         is_shorter_than_episode: Whether no env can have reached its time limit.
         eval_episodes: Behind each greedy return.
     """
@@ -45,6 +46,7 @@ class Evidence:
     is_contest: bool = False
     starts_trained: bool = False
     num_agents: int = 1
+    time_limit: int | None = None
     is_shorter_than_episode: bool = False
     eval_episodes: int = 10
 
@@ -117,6 +119,7 @@ class _Setting:
         failures = [*self._no_episode_ended(), *self._no_reward_seen()]
         collapse = [] if failures else list(self._collapsed())
         failures = failures or ([] if collapse else list(self._no_better_than_baseline()))
+        yield from self._episodes_end_at_once(has_failed=bool(failures))
         if failures:
             yield from self._fault_of_env(has_reward=failures[-1][0] != "no_reward_seen")
         yield from failures + collapse
@@ -161,7 +164,11 @@ class _Setting:
 
     def _no_episode_ended(self) -> Iterator[tuple[str, str]]:
         per_step = self._curves_of(PER_STEP)
-        if self._column("episodes").any() or not self._evidence.is_finished or _rise(per_step):
+        if (
+            self._column("episodes").any()
+            or not self._evidence.is_finished
+            or curves.has_risen(per_step)
+        ):
             return
         text = (
             "The env may never set terminated or truncated, and have no time limit, so that an "
@@ -197,7 +204,7 @@ class _Setting:
         if not self._curves or (self._has_curriculum and not evidence.is_finished):
             return
         end = Estimate.pooled([curve.end for curve in self._curves])
-        score = f"The {self._name}, {number(end.mean)}, is no better than"
+        score = f"The {self._name}, {number(end.mean)}, is not clearly better than"
         causes = (
             "The observation may lack what the reward depends on, the reward may be too rare or "
             f"too noisy, or the settings may not suit the env. Try: {commands.search()}"
@@ -219,7 +226,7 @@ class _Setting:
                 "samples its actions, so first see whether greedy ones do better. Try: "
                 f"{commands.evaluate_greedily()}",
             )
-        elif not self._baselines and can_use_start and not _rise(self._curves):
+        elif not self._baselines and can_use_start and not curves.has_risen(self._curves):
             yield "no_better_than_baseline", f"{score} the untrained policy's. {causes}"
 
     def _beats_greedily(self, baseline: Estimate) -> bool:
@@ -272,21 +279,27 @@ class _Setting:
 
     # ---- Causes
 
+    def _episodes_end_at_once(self, has_failed: bool) -> Iterator[tuple[str, str]]:
+        """So do those of a healthy bandit, but that learns, and has no need of a time limit."""
+        lengths = self._column(_LENGTH)
+        is_suspect = has_failed or (self._evidence.time_limit or 0) >= 10
+        if is_suspect and not np.isnan(lengths).all() and np.nanmax(lengths) < 1.5:
+            yield (
+                "episodes_end_at_once",
+                "Episodes end after about one step. Unless the env is a bandit, its test for the "
+                "end is likely inverted, or already holds at the start. Try: "
+                f"{self._commands.check_env()}",
+            )
+
     def _fault_of_env(self, has_reward: bool) -> Iterator[tuple[str, str]]:
         """Healthy envs show these too, as a bandit does. So they only explain a failure."""
         random, idle = self._played.get(RANDOM), self._played.get(IDLE)
-        lengths, check = self._column(_LENGTH), f"Try: {self._commands.check_env()}"
+        check = f"Try: {self._commands.check_env()}"
         is_same_reward = is_same_observation = False
         if random and idle and not self._evidence.is_contest:
             both = min(len(random.returns), len(idle.returns))
             is_same_reward = np.array_equal(random.returns[:both], idle.returns[:both])
             is_same_observation = random.first_observations == idle.first_observations
-        if not np.isnan(lengths).all() and np.nanmax(lengths) < 1.5:
-            yield (
-                "episodes_end_at_once",
-                "Episodes end after about one step. Unless the env is a bandit, its test for the "
-                f"end is likely inverted, or already holds at the start. {check}",
-            )
         if random and not random.observation_varies:
             yield (
                 "constant_observation",
@@ -305,10 +318,3 @@ class _Setting:
                 "From the same seeds, random and idle play got the same return in every episode. "
                 f"The reward is likely computed from something that no action changes. {check}",
             )
-
-
-def _rise(seeds: Sequence[Curve]) -> bool:
-    """Whether these curves end clearly above their start."""
-    return bool(seeds) and Estimate.pooled([x.end for x in seeds]).exceeds(
-        Estimate.pooled([x.start for x in seeds])
-    )

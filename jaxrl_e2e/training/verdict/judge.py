@@ -8,6 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
+from jaxrl_e2e import backend
 from jaxrl_e2e.config.config import Config
 from jaxrl_e2e.config.options import env_options
 from jaxrl_e2e.core import schedules
@@ -34,6 +35,7 @@ from jaxrl_e2e.training.verdict.headline import by_setting
 
 FEWEST_STEPS = 50_000  # Of a member. A shorter run would spend over a tenth on one more compile.
 _FEWEST_ENVS, _MOST_ENVS = 8, 256  # That play at once.
+_MOST_UNOPTIMISED_STEPS = 200_000  # Up to so many, optimising takes longer than playing.
 _USUAL_TIME_LIMIT = 1000  # For an env that states none.
 _MOST_EPISODES, _MOST_HOST_EPISODES = 1024, 64  # Of a baseline.
 
@@ -99,13 +101,12 @@ class Judge:
         config, members = self._config, self._config.members()
         tasks = by_setting(summary["members"], ENV_PREFIX)
         budget = summary["steps"] * len(members) // (10 * len(NAMES) * len(tasks))
-        rules = rules_of(config, self._program, greedy=False)
         width = self._width(budget)
         most_episodes = _MOST_HOST_EPISODES if config.env.is_hosted else _MOST_EPISODES
         budget = min(budget, width * config.options.eval_max_steps)
         device = self._program.mesh.local_devices[0]
         with self._spare_env() as env:
-            player = BaselinePlayer(env, dataclasses.replace(rules, width=width))
+            player = BaselinePlayer(env, self._rules(width, budget))
             for task in tasks:
                 found: dict[str, Baseline] = {}
                 self._baselines |= {member["member"]: found for member in task}
@@ -116,6 +117,13 @@ class Judge:
                 for name in NAMES:
                     if baseline := player.measure(name, params, most_episodes, budget, device):
                         found[name] = baseline
+
+    def _rules(self, width: int, budget: int) -> episodes.Rules:
+        rules = rules_of(self._config, self._program, greedy=False)
+        is_brief = budget <= _MOST_UNOPTIMISED_STEPS
+        quick = backend.tuning_for(rules.platform).options_for_rare_calls() if is_brief else None
+        options = {**(rules.compiler_options or {}), **(quick or {})}
+        return dataclasses.replace(rules, width=width, compiler_options=options)
 
     def _width(self, budget: int) -> int:
         """How many envs play at once: as many as can each play a long episode within the budget."""
@@ -132,7 +140,7 @@ class Judge:
         means = [baseline.returns.mean() if baseline else np.nan for baseline in each]
         return metric_log.rounded(np.mean(means))
 
-    @functools.cached_property
+    @property
     def _team_columns(self) -> list[str]:
         return [team_column(name, RETURN) for name in self._config.env.named_teams]
 
@@ -157,6 +165,7 @@ class Judge:
             is_contest=env.has_turns or teams_differ,
             starts_trained=bool(config.options.init_from),
             num_agents=env.scored.num_agents,
+            time_limit=env.time_limit,
             is_shorter_than_episode=steps_per_env < (env.time_limit or 0),
             eval_episodes=config.options.eval_episodes,
         )
