@@ -62,6 +62,7 @@ def command_in(text):
         ([LEARNS, 0.7 * LEARNS, LEARNS], []),
         ([1 - (1 - TIME) ** 2], []),  # As under a learning rate that anneals to zero.
         ([np.float64(TIME > 0.7)], []),
+        ([np.where(TIME < 0.6, LEARNS, 1.5 * TIME - 0.6)], []),  # It only recovers from a dip.
         ([FLAT], ["no_better_than_baseline"]),
         ([RISES], ["still_improving"]),
         ([FALLS], ["collapsed"]),

@@ -129,12 +129,15 @@ def has_collapsed(curve: Curve, random: Estimate | None) -> bool:
 
 
 def is_still_improving(curves: Sequence[Curve], random: Estimate | None) -> bool:
-    """Whether these seeds rise to the end, at over half of the run's average pace."""
+    """Whether these seeds rise to a new high at the end, at over half of the run's average pace."""
     before, last = mean_between(curves, 0.6, 0.8), mean_between(curves, 0.8, 1)
     gain = last.mean - _untrained(curves, random).mean
     last_rise = mean_between(curves, 0.9, 1).mean - mean_between(curves, 0.8, 0.9).mean
     is_steep = last.mean - before.mean > gain / 9 and last_rise > gain / 40
-    return gain > 0 and is_steep and last.exceeds(before)
+    is_recovering = any(
+        mean_between(curves, x, x + 0.2).mean > last.mean for x in (0, 0.1, 0.2, 0.3, 0.4)
+    )
+    return gain > 0 and is_steep and not is_recovering and last.exceeds(before)
 
 
 def left_behind(curves: Sequence[Curve], random: Estimate | None) -> list[int]:
