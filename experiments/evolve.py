@@ -5,7 +5,8 @@
 
 It takes the flags of `train`, and writes the same run directory, with lineage.jsonl. An agent's
 float may be a range, within which it mutates: 'uniform(LOW,HIGH)', 'loguniform(LOW,HIGH)' or
-'choice(A,B,...)'. --total_steps counts one member's steps over all generations.
+'choice(A,B,...)'. With no range, the learning rate, the discount, lambda and exploration mutate
+around their defaults. --total_steps counts one member's steps over all generations.
 """
 
 from jaxrl_e2e.core import ranges

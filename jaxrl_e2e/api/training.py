@@ -60,6 +60,7 @@ def evolve(env: object = None, agent: object = None, **flags: object) -> Run:
         env: As for `train`.
         agent: As for `train`.
         **flags: Any flag of `jaxrl-e2e evolve`. A range is text, as "loguniform(1e-5,1e-2)".
+            With no range, the settings that usually matter most vary around their defaults.
 
     Returns:
         The run, whose members are the population.
@@ -88,6 +89,11 @@ class SearchResult(NamedTuple):
     trials: list[Json]
     best: Json | None
 
+    @property
+    def importance(self) -> Json | None:
+        """Which settings mattered, and by how much, as in summary.json."""
+        return directory.read_summary(self.run_dir).get("importance")
+
 
 def search(env: object = None, agent: object = None, **flags: object) -> SearchResult:
     """Search hyperparameters, or resume the search in `run_dir`. It raises as `train` does.
@@ -96,9 +102,11 @@ def search(env: object = None, agent: object = None, **flags: object) -> SearchR
         env: As for `train`.
         agent: As for `train`.
         **flags: Any flag of `jaxrl-e2e search`. A range is text, as "loguniform(1e-5,1e-2)".
+            With no range, the settings that usually matter most vary around their defaults.
 
     Returns:
-        A named tuple of the search's `run_dir`, its `trials`, and the `best` of them.
+        A named tuple of the search's `run_dir`, its `trials`, and the `best` of them. Its
+        `importance` says which settings mattered, and by how much.
     """
     request, command_flags, texts = requests.with_ranges(Search, dict(env=env, agent=agent) | flags)
     if request.weights:

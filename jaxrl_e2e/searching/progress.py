@@ -8,18 +8,28 @@ from typing import Any
 
 from jaxrl_e2e.core import settings
 from jaxrl_e2e.core.settings import Json
-from jaxrl_e2e.searching.study import FINISHED, PRUNED, RUNNING
+from jaxrl_e2e.searching import curves as scoring
+from jaxrl_e2e.searching.curves import Curves
+from jaxrl_e2e.searching.study import FINISHED, PRUNED, RUNNING, Trial
 from jaxrl_e2e.system import redaction
 from jaxrl_e2e.system.errors import require
-from jaxrl_e2e.system.formatting import number, table
+from jaxrl_e2e.system.formatting import number, plural, table
 
 Row = Json
 
 
 def ranked(rows: Sequence[Row], minimize: bool) -> list[Row]:
-    """Finished trials from the best down, then the others."""
+    """Finished trials from the best down, then pruned ones from the furthest, then the others."""
     sign = 1 if minimize else -1
-    return sorted(rows, key=lambda r: (r["score"] is None, sign * (r["score"] or 0), r["trial"]))
+
+    def place(row: Row) -> tuple[float, ...]:
+        if row["score"] is not None:
+            return 0, sign * row["score"], row["trial"]
+        if row.get("partial_score") is not None:
+            return 1, -row.get("steps", 0), sign * row["partial_score"], row["trial"]
+        return 2, row["trial"]
+
+    return sorted(rows, key=place)
 
 
 def short_text(value: object) -> str:
@@ -45,6 +55,30 @@ def trial_table(rows: Sequence[Row], names: Sequence[str], measure: str | None) 
         ]
 
     return table([["trial", "status", measure or "score", *names], *map(cells, rows)])
+
+
+def importance_table(importance: Json) -> str:
+    """The `importance` of a search's summary, with a verdict."""
+    found = importance["settings"]
+    when = "the end" if importance["progress"] == 1 else f"{importance['progress']:.0%} of training"
+    basis = f"{plural(importance['trials'], 'trial')}, compared at {when}"
+    if mattered := [name for name, x in found.items() if x["matters"]]:
+        verdict = f"What mattered in {basis}: {', '.join(mattered)}."
+    elif any(x["p_value"] is not None for x in found.values()):
+        verdict = f"No setting stands out from the noise in {basis}."
+    else:
+        verdict = f"There are too few trials to tell any setting from noise: {basis}."
+    rows = [
+        [
+            name,
+            number(x["effect"]),
+            f"best at {short_text(x['best'])}" if x["matters"] else "may be noise",
+        ]
+        for name, x in found.items()
+        if x["effect"] is not None
+    ]
+    heading = ["setting", f"effect on {importance['measure']}", ""]
+    return f"{verdict}\n{table([heading, *rows])}" if rows else verdict
 
 
 def status_counts(rows: Sequence[Row]) -> str:
@@ -77,15 +111,26 @@ class ProgressTable:
     def ended(self, row: Row, rows: Sequence[Row]) -> None:
         if self._live is None and not self._silent:
             outcome = f"{row['status']}, {number(row['score'] or row.get('partial_score', 0))}"
-            flags = " ".join(f"{name}={short_text(value)}" for name, value in row["flags"].items())
+            flags = _flags_text(row["flags"])
             if row["status"] not in (FINISHED, PRUNED):
                 outcome, flags = row["status"], f"{flags}\n  {last_line(row['cause'])}"
             done = sum(not _is_running(other) for other in rows)
             print(f"[{done}/{self._total}] Trial {row['trial']} {outcome}: {flags}", flush=True)
 
+    def paused(self, trial: Trial, curves: Curves, measure: str | None) -> None:
+        if self._live is None and not self._silent:
+            tenth = scoring.reached(curves)
+            measure, scores = scoring.compared({trial.number: curves}, tenth, measure)
+            outcome = f"paused at {10 * tenth}%, {measure} {number(scores.get(trial.number))}"
+            print(f"Trial {trial.number} {outcome}: {_flags_text(trial.flags)}", flush=True)
+
     def close(self) -> None:
         if self._live is not None:
             self._live.stop()
+
+
+def _flags_text(flags: Json) -> str:
+    return " ".join(f"{name}={short_text(value)}" for name, value in flags.items())
 
 
 def _is_running(row: Row) -> bool:

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from jaxrl_e2e.config.options import Options
 from jaxrl_e2e.core.settings import Json
+from jaxrl_e2e.searching.curves import END
 from jaxrl_e2e.searching.progress import ProgressTable, last_line
 from jaxrl_e2e.searching.space import SearchSpace
 from jaxrl_e2e.searching.study import (
@@ -33,6 +34,7 @@ from jaxrl_e2e.system.streams import warn
 
 # If this many fail alike before any other has ended, the sampled values are not at fault.
 FIRST_FEW = 3
+_SPENT = "steps", "seconds", "compile_seconds"
 
 
 class Scheduler:
@@ -66,7 +68,8 @@ class Scheduler:
                     if self._is_stopping() or not (trials := self._next_trials()):
                         break
                     busy[worker] = trials
-                    self._start(worker, {x.folder: x.flags for x in trials}, _folder_of(trials))
+                    drawn = {trial.folder: trial.flags for trial in trials}
+                    self._start(worker, drawn, _folder_of(trials), trials[0].until)
                 if progress_table.is_live:
                     progress_table.show(self._study.rows(), progress, self._study.measure)
                 if not busy:
@@ -118,7 +121,7 @@ class Scheduler:
     def run_outside_study(self, flags: Json, folder: Path) -> Json:
         """One run outside the study, to its end."""
         self._study.check_code()
-        self._start(0, {folder: flags}, folder)
+        self._start(0, {folder: flags}, folder, END)
         while (received := self._receive())[0] != 0 or received[1]["status"] == RUNNING:
             if received[0] == 0:
                 self._workers.send(0, False)
@@ -151,8 +154,8 @@ class Scheduler:
                 )
             self._uploaded_at = time.monotonic()
 
-    def _start(self, worker: int, drawn: dict[Path, Json], folder: Path) -> None:
-        """`drawn` has each trial's flags by its folder. Their run is in `folder`."""
+    def _start(self, worker: int, drawn: dict[Path, Json], folder: Path, until: int) -> None:
+        """`drawn` has each trial's flags by its folder. Their run in `folder` stops at `until`."""
         with self._run_dir.writing():
             folder.parent.mkdir(exist_ok=True)
         buckets.fetch(folder)
@@ -161,11 +164,11 @@ class Scheduler:
         trials = [fixed | x | hardware | {"run_dir": os.fspath(own)} for own, x in drawn.items()]
         trials = [{name: x for name, x in flags.items() if x is not None} for flags in trials]
         request = {"trials": trials, "measures": self._measures, "folder": os.fspath(folder)}
-        self._workers.send(worker, request)
+        self._workers.send(worker, request | {"until": until})
 
     def _result_of(self, reply: Json) -> Json:
         """What is recorded of a worker's last reply. Only a finished trial has a score."""
-        kept = ("status", "cause", "steps", "seconds", "compile_seconds")
+        kept = ("status", "cause", *_SPENT)
         result = {"score": None} | {name: reply[name] for name in kept if name in reply}
         if "scores" in reply:
             score = reply["scores"][self._study.measure]
@@ -182,6 +185,11 @@ class Scheduler:
         return result
 
     def _finish(self, trial: Trial, reply: Json, progress_table: ProgressTable) -> None:
+        if reply["status"] == PRUNED and trial.until < END:
+            self._study.report(trial, reply["curves"])
+            self._study.pause(trial, {name: reply[name] for name in _SPENT}, reply["curves"])
+            progress_table.paused(trial, reply["curves"], self._study.measure)
+            return
         if "curves" in reply:
             self._study.report(trial, reply["curves"], ended=True)
         result = self._result_of(reply)
@@ -206,7 +214,7 @@ class Scheduler:
     def _stop_if_all_fail(self, rows: list[Json]) -> None:
         """In a grid, neighbouring cells fail alike for reasons of their own."""
         ways = {(row["status"], last_line(row.get("cause", " -"))) for row in self._ended}
-        others = any(row["status"] in (FINISHED, PRUNED) for row in rows)
+        others = any("steps" in row and row["status"] not in FAILURES for row in rows)
         if len(self._ended) != FIRST_FEW or len(ways) > 1 or others or self._space.search.grid:
             return
         last = self._ended[-1]

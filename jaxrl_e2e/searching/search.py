@@ -15,7 +15,7 @@ from jaxrl_e2e.config.resolve import Request
 from jaxrl_e2e.config.stored import FORMAT
 from jaxrl_e2e.core import settings
 from jaxrl_e2e.core.settings import Json
-from jaxrl_e2e.searching import progress, workers
+from jaxrl_e2e.searching import curves, importance, progress, workers
 from jaxrl_e2e.searching.scheduler import Scheduler
 from jaxrl_e2e.searching.space import SearchSpace, check_trials, define, reproducible
 from jaxrl_e2e.searching.study import FINISHED, RUNNING, Study
@@ -31,7 +31,7 @@ from jaxrl_e2e.training.output.console import Console
 from jaxrl_e2e.training.train import Outcome
 
 BEST = "best.flags"
-MOST_LISTED = 10  # Trials in the closing table, unless they are a grid's.
+MOST_LISTED = 12  # Trials in the closing table, unless they are a grid's.
 
 
 def search(request: Request, flags: Mapping[str, object], texts: Mapping[str, str]) -> Outcome:
@@ -112,9 +112,11 @@ def _overview(
         flags.metric or "episode_return (reward_per_step if no episode ends; in self-play, rating)"
     )
     rows = [["Search", f"{space.trials} trials of {plural(seeds, 'seed')}; {how}"]]
-    rows += [[f"--{name}", redaction.redact(str(values))] for name, values in space.ranges.items()]
+    for name, allowed in space.ranges.items():
+        around = f", around the default {space.defaults[name]}" if space.has_default_ranges else ""
+        rows.append([f"--{name}", redaction.redact(str(allowed)) + around])
     rows += [["Score", f"{'lowest' if flags.minimize else 'highest'} IQM of the late {measure}"]]
-    joint = f", each with up to {per_worker} trials as one unpruned run" if per_worker > 1 else ""
+    joint = f", each with up to {per_worker} trials as one run" if per_worker > 1 else ""
     return table([*rows, ["Workers", f"{num_workers}, on {platform}{joint}"], ["Run", str(folder)]])
 
 
@@ -145,7 +147,12 @@ def _conclude(
         best |= _second_run(space, best, scheduler, folder, console)
         lock.release()
     status = "stopped" if scheduler.stopping else "finished" if best else "failed"
-    summary = {"format": FORMAT, "status": status, "measure": study.measure}
+    summary: Json = {"format": FORMAT, "status": status, "measure": study.measure}
+    summary["importance"] = None
+    if status == "finished" and "env" not in space.ranges:
+        summary["importance"] = importance.of_search(
+            rows, study.curves(), space.ranges, study.measure, space.search.minimize
+        )
     with run_dir.shared():
         files.write_json(folder / file_names.SUMMARY, summary | {"best": redaction.redact(best)})
     run_dir.publish()
@@ -157,6 +164,10 @@ def _conclude(
         causes = [row["cause"] for row in rows if "cause" in row] or ["All were pruned."]
         raise RunError(f"No trial finished. Of the last: {causes[-1]}")
     else:
+        if summary["importance"]:
+            console.say(f"\n{progress.importance_table(summary['importance'])}\n")
+        if space.has_default_ranges:
+            console.say(_against_defaults(rows[0], best, study))
         _announce(space, best, study.measure, folder, console)
     return status
 
@@ -178,6 +189,22 @@ def _second_run(
         warn(f"On fresh seeds the winner {result['status']}. {progress.last_line(result['cause'])}")
     fresh = {"seeds": list(range(first, first + count)), "run_dir": str(run_dir)}
     return {"fresh": fresh | {"status": result["status"], "score": result["score"]}}
+
+
+def _against_defaults(first: Json, best: Json, study: Study) -> str:
+    """How the first trial, which has the default settings, compares with the winner."""
+    text = "Trial 0 has the default settings"
+    if best["trial"] == 0 or "cause" in first:
+        return f"{text}, and {'won' if best['trial'] == 0 else 'failed'}."
+    known = study.curves()
+    tenth = curves.reached(known[0])
+    measure, scores = curves.compared(
+        {n: known[n] for n in (0, best["trial"])}, tenth, study.measure
+    )
+    ours, theirs = number(scores.get(0)), number(scores.get(best["trial"]))
+    return (
+        f"{text}. At {10 * tenth}% of training its {measure} was {ours}, and the winner's {theirs}."
+    )
 
 
 def _announce(

@@ -18,11 +18,13 @@ from jaxrl_e2e.core import ranges, references, schedules, settings
 from jaxrl_e2e.core.settings import Json, Values, setting
 from jaxrl_e2e.envs import registry as envs
 from jaxrl_e2e.envs.suites import foreign
+from jaxrl_e2e.searching import halving
 from jaxrl_e2e.storage.runs import StoredSearch
 from jaxrl_e2e.storage.scores import MATCH_COLUMNS
 from jaxrl_e2e.system import locations, redaction, usercode
 from jaxrl_e2e.system.errors import UsageError, unknown
 from jaxrl_e2e.training import build, effects, weight_sources
+from jaxrl_e2e.training.population import default_ranges, selection
 
 _flag = functools.partial(setting, group="Search")
 MOST_TRIALS = 100_000
@@ -31,11 +33,18 @@ _ONE_PROGRAM = {"coordinator", "num_processes", "process_id", "distributed", "lo
 _ONE_PROGRAM |= {"dry_run", "target"}
 _LOCAL = ("workers", "trials_per_worker", "storage")  # Of one invocation.
 _FREE = OPERATIONAL | {"fresh_seeds"}
+# With the winner's second run, these make a search cost under five runs.
+_WITHOUT_RANGES: Values = {"trials": halving.BRACKET, "pruner": "halving"}
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Search:
-    trials: int = _flag(20, "How many configurations to try.", low=1, high=MOST_TRIALS)
+    trials: int = _flag(
+        20,
+        f"How many configurations to try. With no range: {halving.BRACKET}.",
+        low=1,
+        high=MOST_TRIALS,
+    )
     grid: bool = _flag(False, "Run every combination of choices to the end.")
     workers: int | None = _flag(
         None, "Worker processes. Default: one per core or accelerator.", low=1, high=1024
@@ -54,7 +63,8 @@ class Search:
     sampler: str = _flag("tpe", "tpe learns from earlier trials.", choices=("tpe", "random"))
     pruner: str = _flag(
         "median",
-        "median stops a trial that falls behind most; halving lets only the best quarter go on.",
+        "median stops a trial that falls behind most. halving, the default with no range, pauses "
+        "all and lets only the best go on.",
         choices=("median", "halving", "none"),
     )
     fresh_seeds: int | None = _flag(
@@ -77,7 +87,8 @@ class SearchSpace:
         objects: The fixed flags that were given from Python, and of which JSON has only the names.
         trust_code: As it was given, for the runs that the trials resume or start from.
         object_files: The hashes of `objects`, from before building an env could change their state.
-        defaults: Values below `fixed`, which keep later trials like the first.
+        defaults: Values below `fixed`, which keep later trials like the first. If the search chose
+            its ranges, these are the values that they lie around.
     """
 
     search: Search
@@ -121,6 +132,21 @@ class SearchSpace:
         )
         return {n: r.values[i] for (n, r), i in zip(self.ranges.items(), positions, strict=True)}
 
+    @property
+    def has_default_ranges(self) -> bool:
+        return self.ranges.keys() == self.defaults.keys()
+
+    def planned(self, number: int) -> Json:
+        """A trial's flags, unless the sampler draws them.
+
+        With the default ranges, the first bracket has the defaults and then a Latin hypercube.
+        """
+        if not self.has_default_ranges or number >= halving.BRACKET:
+            return {}
+        random = np.random.default_rng(self.fixed.get("seed", 0))
+        spread = selection.first_values(self.ranges, halving.BRACKET - 1, random)
+        return {name: [self.defaults[name], *values][number] for name, values in spread.items()}
+
     def round_batch_size(self, drawn: Json) -> Json:
         """A batch size from an interval is rounded to whole steps of all envs."""
         if "batch_size" not in drawn or self.ranges["batch_size"].kind == "choice":
@@ -159,7 +185,7 @@ def define(
     Args:
         request: The flags of the trials.
         flags: Those of `Search` that were given.
-        texts: The ranges, by flag.
+        texts: The ranges, by flag. With none, `check_trials` chooses them.
         stored: The search that is being resumed, or None.
     """
     if refused := sorted(request.values.keys() & _ONE_PROGRAM):
@@ -180,8 +206,9 @@ def define(
             choices[0] | {"agent": name}
             for name in ranges.parse(known["agent"], all_texts["agent"]).values
         ]
+    keywords = {name: x for name, x in request.values.items() if name not in known}  # The agent's.
     for choice in choices:  # Every agent must take every flag.
-        given = weight_sources.read_request(request._replace(values=choice))
+        given = weight_sources.read_request(request._replace(values=keywords | choice))
         known = settings.describe(Options) | settings.describe(given.agent_class)
         if refused := sorted(all_texts.keys() - known.keys()):
             raise agents.unknown_flag(refused[0], given.agent_class, list(known))
@@ -208,7 +235,7 @@ def define(
         if known[name].sweepable and not any(map(schedules.is_schedule, allowed.values))
     )
     space = SearchSpace(
-        Search(**before.search | values),
+        Search(**({} if varied else _WITHOUT_RANGES) | before.search | values),
         before.flags | fixed,
         varied,
         floats=floats,
@@ -241,17 +268,14 @@ def _as_json(fixed: Json, known: Mapping[str, settings.Setting]) -> Json:
 def _check(space: SearchSpace, given: Values) -> None:
     if space.search.storage == "":
         raise UsageError("--storage is empty. Give an Optuna storage URL, or leave the flag out.")
-    if not space.ranges:
-        raise UsageError(
-            "A search needs a range, such as --learning_rate='loguniform(1e-5,1e-3)' or "
-            "--hidden_sizes='choice(64x64,128x128)'."
-        )
     if not space.search.grid:
         if "env" in space.ranges:
             raise UsageError("Scores on different envs do not compare. Vary --env with --grid.")
         return
     if refused := sorted(given.keys() & {"trials", "sampler", "pruner"}):
         raise UsageError(f"--grid runs every combination to the end. Leave out --{refused[0]}.")
+    if not space.ranges:
+        raise UsageError("--grid needs lists of values, such as --agent='choice(ppo,pqn)'.")
     if refused := [name for name, allowed in space.ranges.items() if allowed.kind != "choice"]:
         raise UsageError(f"--grid needs lists of values. Write --{refused[0]}='choice(...)'.")
     if space.trials > MOST_TRIALS:
@@ -259,7 +283,10 @@ def _check(space: SearchSpace, given: Values) -> None:
 
 
 def check_trials(space: SearchSpace) -> SearchSpace:
-    """Refuse a search of which no trial could start. This builds an env, and compiles nothing."""
+    """Refuse a search of which no trial could start, and give it ranges if it has none.
+
+    This builds an env, and compiles nothing.
+    """
     for name, check in (("env", envs.full_name), ("preset", presets.load)):
         for value in space.ranges[name].values if name in space.ranges else ():
             check(value)
@@ -286,7 +313,9 @@ def check_trials(space: SearchSpace) -> SearchSpace:
         )
     if config.env.has_turns and not config.rates_by_matches and space.search.metric is None:
         raise UsageError("In self-play a trial is scored by its rating. Leave out --eval_every=0.")
-    if space.floats - effects.ALWAYS_READ and space.floats == space.ranges.keys():
+    if not space.ranges:
+        space = _with_default_ranges(space, config)
+    elif space.floats - effects.ALWAYS_READ and space.floats == space.ranges.keys():
         # With other ranges too, a float may matter in only some trials.
         effects.check_are_read(config, build.update(config, jax.default_backend()), space.floats)
     if space.search.metric is not None:
@@ -296,6 +325,16 @@ def check_trials(space: SearchSpace) -> SearchSpace:
         if space.search.metric not in columns:
             raise unknown("--metric column", space.search.metric, columns)
     return space
+
+
+def _with_default_ranges(space: SearchSpace, config: Config) -> SearchSpace:
+    if not (varied := default_ranges.around(config)):
+        raise UsageError(
+            "Every setting that a search would vary by itself has been given. Leave one out, or "
+            "give a range, such as --hidden_sizes='choice(64x64,128x128)'."
+        )
+    defaults = {name: float(config.flags[name]) for name in varied}
+    return dataclasses.replace(space, ranges=varied, floats=frozenset(varied), defaults=defaults)
 
 
 def reproducible(flags: Json, space: SearchSpace) -> Json:

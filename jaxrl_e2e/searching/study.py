@@ -3,7 +3,7 @@
 import contextlib
 import os
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -14,6 +14,8 @@ from jaxrl_e2e.config import sources
 from jaxrl_e2e.core import settings
 from jaxrl_e2e.core.ranges import Range
 from jaxrl_e2e.core.settings import Json
+from jaxrl_e2e.searching import halving
+from jaxrl_e2e.searching.curves import END, Curves
 from jaxrl_e2e.searching.space import SearchSpace
 from jaxrl_e2e.storage import file_names, files, runs
 from jaxrl_e2e.storage.directory import RunDir
@@ -23,12 +25,12 @@ from jaxrl_e2e.system.errors import RunError, UsageError, require
 
 if TYPE_CHECKING:
     import optuna
+    from optuna.trial import FrozenTrial
 
 FOLDER = "trials"
 RUNNING, FINISHED, PRUNED = "running", "finished", "pruned"
 FAILURES = DIVERGED, CRASHED, INVALID = "diverged", "crashed", "invalid"
 TOGETHER = "together"  # The status of a reply with the results of several trials.
-Curves = Mapping[str, list[float | None]]  # By measure: the score at each tenth of a trial.
 
 
 class Trial(NamedTuple):
@@ -37,6 +39,7 @@ class Trial(NamedTuple):
     folder: Path
     handle: "optuna.Trial"  # Optuna's.
     lock: filelock.BaseFileLock  # Only a live process holds it, so a killed trial is noticed.
+    until: int  # The tenth of its steps at which it pauses or ends.
 
 
 class Study:
@@ -52,17 +55,16 @@ class Study:
         self._folder_id = folder_id
         self._source_files: sources.SourceFiles = {}  # As last checked.
         search = space.search
-        pruners = {
-            "median": optuna.pruners.MedianPruner(n_startup_trials=4, n_warmup_steps=3),
-            "halving": optuna.pruners.SuccessiveHalvingPruner(min_resource=1, reduction_factor=4),
-        }
+        self._is_halving = search.pruner == "halving"
+        pruner = optuna.pruners.NopPruner()
+        if search.pruner == "median" and not search.grid:
+            pruner = optuna.pruners.MedianPruner(n_startup_trials=4, n_warmup_steps=3)
         with self._storage_errors():
             self._study = optuna.create_study(
                 storage=search.storage or self._journal(),
                 study_name=search.study,
                 direction="minimize" if search.minimize else "maximize",
-                pruner=pruners.get("none" if search.grid else search.pruner)
-                or optuna.pruners.NopPruner(),
+                pruner=pruner,
                 load_if_exists=True,
             )
             ours, theirs = redaction.redact(
@@ -147,26 +149,64 @@ class Study:
         return now
 
     def next(self) -> Trial | None:
-        """A trial that was cut off, or else a new one; None once all have been taken."""
+        """A trial that was cut off or may go on from its pause, or else a new one, if any."""
         self._source_files = self.check_code()
         with self._run_dir.shared(), self._storage_errors():
-            trials = self._study.get_trials(deepcopy=False)
-            unclaimed = None if self._space.search.storage else self._folder_id
-            for old in trials:
-                ours = old.user_attrs.get("home", unclaimed) == self._folder_id
-                if ours and not old.state.is_finished() and (lock := self.lock(str(old.number))):
-                    return self._start(self._reopen(old), lock)
-            if len(trials) >= self._space.trials:
+            if trial := self._take_up():
+                return trial
+            if len(self._study.get_trials(deepcopy=False)) >= self._space.trials:
                 return None
             handle = self._study.ask()
             if handle.number >= self._space.trials:  # Another machine took the last at that moment.
                 handle.set_user_attr("home", self._folder_id)  # It runs if --trials is raised.
-                return None
+                return self._take_up()
             lock = self.lock(str(handle.number))
             assert lock is not None
-            return self._start(handle, lock)
+            return self._start(handle, lock, min(halving.RUNGS) if self._is_halving else END)
 
-    def _reopen(self, trial: "optuna.trial.FrozenTrial") -> "optuna.Trial":
+    def _take_up(self) -> Trial | None:
+        for old, until in self._due():
+            if lock := self.lock(str(old.number)):
+                return self._start(self._reopen(old), lock, until)
+        return None
+
+    def _due(self) -> list[tuple["FrozenTrial", int]]:
+        """This folder's trials that must train further, each with the tenth to train until."""
+        trials = self._study.get_trials(deepcopy=False)[: self._space.trials]
+        unclaimed = None if self._space.search.storage else self._folder_id
+        ours = [x for x in trials if x.user_attrs.get("home", unclaimed) == self._folder_id]
+        if not self._is_halving:
+            return [(x, END) for x in ours if not x.state.is_finished()]
+        due = []
+        for first in range(0, len(ours), halving.BRACKET):
+            bracket = ours[first : first + halving.BRACKET]
+            is_complete = len(bracket) == halving.BRACKET or len(trials) == self._space.trials
+            due += self._halve(bracket, is_complete)
+        return due
+
+    def _halve(
+        self, bracket: Sequence["FrozenTrial"], is_complete: bool
+    ) -> list[tuple["FrozenTrial", int]]:
+        """A bracket's part of `_due`. Its paused trials are pruned once its winner has finished.
+
+        Until then, the next best can take the place of one that fails.
+        """
+        unended = {x.number: x for x in bracket if not x.state.is_finished()}
+        if not unended:
+            return []
+        finished = [x for x in bracket if x.state == self._optuna.trial.TrialState.COMPLETE]
+        measure, minimize = self.measure, self._space.search.minimize
+        curves = {x.number: _curves_of(x, measure) for x in (*finished, *unended.values())}
+        numbers, until = halving.leaders(curves, len(bracket), measure, minimize)
+        if not is_complete and (not numbers or until > min(halving.RUNGS)):
+            return []
+        for number in () if numbers else unended:
+            score = curves[number][measure or PER_STEP][-1]
+            result = {"status": PRUNED, "score": None, "partial_score": score}
+            self._tell(self._reopen(unended[number]), result)
+        return [(unended[number], until) for number in numbers if number in unended]
+
+    def _reopen(self, trial: "FrozenTrial") -> "optuna.Trial":
         """Optuna has no public way to go on with a trial that another process began."""
         return self._optuna.Trial(self._study, trial._trial_id)
 
@@ -178,7 +218,7 @@ class Study:
         except filelock.Timeout:
             return None
 
-    def _start(self, handle: "optuna.Trial", lock: filelock.BaseFileLock) -> Trial:
+    def _start(self, handle: "optuna.Trial", lock: filelock.BaseFileLock, until: int) -> Trial:
         space, samplers = self._space, self._optuna.samplers
         handle.set_user_attr("home", self._folder_id)
         handle.set_user_attr("source_files", self._source_files)
@@ -192,12 +232,15 @@ class Study:
                 if space.search.sampler == "tpe"
                 else samplers.RandomSampler(seed)
             )
+            if planned := space.planned(handle.number):
+                texts = {name: settings.text_of(value) for name, value in planned.items()}
+                self._study.sampler = samplers.PartialFixedSampler(texts, self._study.sampler)
             flags = space.round_batch_size(
                 {name: _suggest(handle, r) for name, r in space.ranges.items()}
             )
         folder = self._folder / FOLDER / str(handle.number)
         handle.set_user_attr("row", {"flags": redaction.redact(flags), "run_dir": str(folder)})
-        return Trial(handle.number, flags, folder, handle, lock)
+        return Trial(handle.number, flags, folder, handle, lock, until)
 
     def flags_of(self, number: int) -> Json:
         """A trial's drawn flags, with the secrets that its row hides."""
@@ -228,15 +271,32 @@ class Study:
                     stop |= bool(trial.handle.should_prune())
             return stop
 
+    def pause(self, trial: Trial, spent: Json, curves: Curves) -> None:
+        """Leave a trial at its rung, where `next` finds it. `spent` has its steps and seconds."""
+        with self._run_dir.shared(), self._storage_errors():
+            trial.handle.set_user_attr("row", trial.handle.user_attrs["row"] | spent)
+            trial.handle.set_user_attr("curves", curves)
+            trial.lock.release()
+
     def finish(self, trial: Trial, result: Json) -> None:
         """`result` has the trial's status, and its score if that is `finished`."""
+        with self._run_dir.shared(), self._storage_errors():
+            self._tell(trial.handle, result)
+            trial.lock.release()
+            self._due()  # This may have been the winner of a bracket.
+
+    def _tell(self, handle: "optuna.Trial", result: Json) -> None:
         states = self._optuna.trial.TrialState
         # The sampler ignores a failed trial, but learns to avoid the region of a pruned one.
         state = {FINISHED: states.COMPLETE, CRASHED: states.FAIL}.get(result["status"])
+        handle.set_user_attr("row", handle.user_attrs["row"] | result)
+        self._study.tell(handle, result["score"], state or states.PRUNED)
+
+    def curves(self) -> dict[int, Curves]:
+        """Every trial's scores up to its end or its last pause, by its number."""
         with self._storage_errors():
-            trial.handle.set_user_attr("row", trial.handle.user_attrs["row"] | dict(result))
-            self._study.tell(trial.handle, result["score"], state or states.PRUNED)
-        trial.lock.release()
+            trials, measure = self._study.get_trials(deepcopy=False), self.measure
+        return {trial.number: _curves_of(trial, measure) for trial in trials}
 
     def rows(self) -> list[Json]:
         """Every trial of every machine. One that has not ended is `running`."""
@@ -251,6 +311,16 @@ class Study:
             ended = trial.state.is_finished()
             rows.append(row if ended else row | {"status": RUNNING, "score": None})
         return rows
+
+
+def _curves_of(trial: "FrozenTrial", measure: str | None) -> Curves:
+    """Those of its last pause, and once it has ended, all that it reported of the measure."""
+    curves = dict(trial.user_attrs.get("curves", {}))
+    if trial.state.is_finished() and measure:
+        final = {END: trial.value} if trial.state.name == "COMPLETE" else {}
+        scores = trial.intermediate_values | final
+        curves[measure] = [scores.get(x + 1) for x in range(max(scores, default=0))]
+    return curves
 
 
 def _suggest(handle: "optuna.Trial", allowed: Range) -> object:

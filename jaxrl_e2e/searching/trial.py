@@ -16,7 +16,8 @@ from jaxrl_e2e.core.settings import Json
 from jaxrl_e2e.envs.wrappers import StandardEnv
 from jaxrl_e2e.program.sharded import ShardedProgram
 from jaxrl_e2e.searching import together
-from jaxrl_e2e.searching.study import CRASHED, DIVERGED, FINISHED, INVALID, PRUNED, TOGETHER, Curves
+from jaxrl_e2e.searching.curves import END, Curves
+from jaxrl_e2e.searching.study import CRASHED, DIVERGED, FINISHED, INVALID, PRUNED, TOGETHER
 from jaxrl_e2e.storage import directory, metric_log
 from jaxrl_e2e.storage.metric_log import Row
 from jaxrl_e2e.storage.scores import RATING, WeightedMeans, iqm, late_start
@@ -58,6 +59,22 @@ class _Pruning(Hook):
         return None
 
 
+class _Pause(Hook):
+    """Saves and stops the run at a tenth of its steps, unless it ends there anyway."""
+
+    def __init__(self, start: Start, tenth: int):
+        config = start.config
+        self._update = -(-config.options.total_steps * tenth // (END * config.batch_size))
+        self._last, self._batch_size = config.num_updates, config.batch_size
+
+    def next_log_point(self, update: int) -> int:
+        return max(self._update, update + 1)
+
+    def stop_reason(self, rows: list[Row]) -> str | None:
+        is_due = self._update <= rows[0]["step"] // self._batch_size < self._last
+        return CALLBACK if is_due else None
+
+
 class TrialRunner:
     """Runs trials in turn. Those of one shape share a compilation.
 
@@ -71,14 +88,22 @@ class TrialRunner:
         self.config: Config | None = None
         self._compile_cache: collections.OrderedDict[str, _Cached] = collections.OrderedDict()
 
-    def run(self, flags: Json, measures: list[str], should_prune: Callable[[Curves], bool]) -> Json:
-        """The trial's status, `stopped` if a signal cut it short, and its cause or its scores."""
+    def run(
+        self, flags: Json, measures: list[str], should_prune: Callable[[Curves], bool], until: int
+    ) -> Json:
+        """The trial's status, `stopped` if a signal cut it short, and its cause or its scores.
+
+        It trains for `until` tenths of its steps. Before the last, its status is then `pruned`.
+        """
         self.config, folder = None, Path(flags["run_dir"])
         try:
             with session.start(resolve.Request(flags | self.objects)) as current:
                 config = resolve.resolve(current.read_request(), current.stored)
                 summary = self._train(
-                    current, config, lambda x: _Pruning(x, measures, should_prune)
+                    current,
+                    config,
+                    lambda x: _Pruning(x, measures, should_prune),
+                    lambda x: _Pause(x, until),
                 )
         except Stopped:
             return {"status": "stopped"}
@@ -92,7 +117,9 @@ class TrialRunner:
                 return {"status": CRASHED, "cause": redaction.redact(cause)}
         return _result(config, summary, folder, measures)
 
-    def run_together(self, trials: list[Json], measures: list[str], folder: Path) -> Json:
+    def run_together(
+        self, trials: list[Json], measures: list[str], folder: Path, until: int
+    ) -> Json:
         """As `run`, for trials that differ only in floats. Pruning one would save nothing.
 
         If all goes well the status is `together`, and `results` has each trial's.
@@ -103,7 +130,7 @@ class TrialRunner:
             with session.start(request) as current:
                 first = resolve.resolve(weight_sources.read_request(request))
                 config = together.joint_config(first, trials, current.stored)
-                if self._train(current, config)["status"] == "stopped":
+                if _is_interrupted(self._train(current, config, lambda x: _Pause(x, until))):
                     return {"status": "stopped"}
                 together.separate(folder, config, trials)
         except Stopped:
@@ -129,9 +156,13 @@ class TrialRunner:
         return train.run(current, self.config, hooks, cached.build).summary
 
 
+def _is_interrupted(summary: Json) -> bool:
+    return summary["status"] == "stopped" and summary["reason"] != CALLBACK
+
+
 def _result(config: Config, summary: Json, folder: Path, measures: list[str]) -> Json:
     spent = {name: summary[name] for name in ("steps", "seconds", "compile_seconds")}
-    if summary["status"] == "stopped" and summary["reason"] != CALLBACK:
+    if _is_interrupted(summary):
         return {"status": "stopped"}
     if causes := [member["cause"] for member in summary["members"] if member["status"] != "ok"]:
         return {"status": DIVERGED, "cause": f"Its {causes[0]} was not finite.", **spent}

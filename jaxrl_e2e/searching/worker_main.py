@@ -39,8 +39,8 @@ def main(parent: Parent, objects: bytes) -> None:
         with open(f"{request['folder']}.log", "ab") as log:
             os.dup2(log.fileno(), 1)
             os.dup2(log.fileno(), 2)
-        trials, measures = request["trials"], request["measures"]
+        trials, measures, until = request["trials"], request["measures"], request["until"]
         if len(trials) == 1:
-            reply(runner.run(trials[0], measures, should_prune))
+            reply(runner.run(trials[0], measures, should_prune, until))
         else:
-            reply(runner.run_together(trials, measures, Path(request["folder"])))
+            reply(runner.run_together(trials, measures, Path(request["folder"]), until))

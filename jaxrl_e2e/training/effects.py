@@ -33,6 +33,16 @@ def check(config: Config, update: Update) -> None:
 
 def check_are_read(config: Config, update: Update, names: Iterable[str]) -> None:
     """Refuse any of these floats that neither acting nor learning reads."""
+    if idle := unread(config, update, names):
+        raise UsageError(
+            f"With these actions and flags, {type(config.agent).__name__} never reads "
+            f"--{idle[0]}, so varying it would have no effect. Leave it out, or turn on what it "
+            "belongs to."
+        )
+
+
+def unread(config: Config, update: Update, names: Iterable[str]) -> list[str]:
+    """Those of these floats that neither acting nor learning reads."""
     member = index_tree(config.member_settings, slice(1))
 
     def train(values: dict[str, Array]) -> object:
@@ -43,9 +53,4 @@ def check_are_read(config: Config, update: Update, names: Iterable[str]) -> None
         return state.env, state.teams
 
     doubtful = set(names) & member.hyper.keys() - ALWAYS_READ
-    if doubtful and (unread := dataflow.unread(train, {x: member.hyper[x] for x in doubtful})):
-        raise UsageError(
-            f"With these actions and flags, {type(config.agent).__name__} never reads "
-            f"--{unread[0]}, so varying it would have no effect. Leave it out, or turn on what it "
-            "belongs to."
-        )
+    return dataflow.unread(train, {x: member.hyper[x] for x in doubtful}) if doubtful else []

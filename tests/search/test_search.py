@@ -13,6 +13,7 @@ from support import TINY, arguments, finish, launch, lines, probe, simulator, su
 import jaxrl_e2e as rl
 from jaxrl_e2e.config import flagfiles
 from jaxrl_e2e.config.options import Options
+from jaxrl_e2e.config.resolve import Request
 from jaxrl_e2e.core import ranges, settings
 from jaxrl_e2e.experiments import report, search, train
 from jaxrl_e2e.searching import space, study, workers
@@ -167,7 +168,8 @@ def test_a_search_stops_when_its_first_trials_fail_alike():
         (dict(agent="choice(ppo,pqn)", clip_epsilon=0.1), "PQN does not use --clip_epsilon"),
         (dict(tau="uniform(0.1,0.2)"), "belongs to --agent=sac"),
         (dict(grid=True), "--learning_rate='choice"),
-        (dict(learning_rate=0.1), "needs a range"),
+        (dict(learning_rate=0.1, grid=True), "--grid needs lists"),
+        (dict(learning_rate=0.1, gamma=0.9, gae_lambda=1, entropy_coef=0), "give a range"),
         (dict(metric="entropi"), "Did you mean entropy"),
         (dict(minibatch_size="choice(64,128)"), "exceeds the 32 samples"),
         (dict(storage="nosuch://me:hunter2@/db"), r"me:\*\*\*@"),
@@ -196,6 +198,12 @@ def test_ranges_read_json_booleans_and_the_later_of_two():
 def test_train_points_a_range_to_search():
     with pytest.raises(rl.UsageError, match="only `jaxrl-e2e search` and `evolve`"):
         rl.train("CartPole-v1", gamma="uniform(0.9,0.99)")
+
+
+def test_an_agents_keywords_from_python_reach_the_trials_or_are_refused():
+    assert space.define(Request({"gamma": 0.5}), {}, {}, None).fixed == {"gamma": 0.5}
+    with pytest.raises(rl.UsageError, match="Did you mean --gamma"):
+        space.define(Request({"gama": 0.5}), {}, {}, None)
 
 
 def test_written_flags_read_back():
@@ -236,9 +244,8 @@ def test_machines_share_a_study_and_take_over_only_dead_trials(storage):
         )
 
 
-@pytest.mark.parametrize("pruner", ["median", "halving"])
-def test_a_trial_that_falls_behind_is_pruned(pruner):
-    own = open_study("a", pruner=pruner)
+def test_a_trial_that_falls_behind_the_median_is_pruned():
+    own = open_study("a", pruner="median")
     for score in range(1, 6):
         trial = own.next()
         own.report(trial, {"episode_return": [score] * 10}, ended=True)

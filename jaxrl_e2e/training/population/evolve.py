@@ -1,5 +1,6 @@
 """`evolve`: a training run whose members are a population, bred between generations."""
 
+import contextlib
 import dataclasses
 import functools
 from collections.abc import Mapping
@@ -18,7 +19,7 @@ from jaxrl_e2e.core.settings import Values, setting
 from jaxrl_e2e.core.types import ENV_PREFIX
 from jaxrl_e2e.system.errors import UsageError
 from jaxrl_e2e.training import session, train
-from jaxrl_e2e.training.population import selection
+from jaxrl_e2e.training.population import default_ranges, selection
 from jaxrl_e2e.training.population.generations import Generations
 
 _flag = functools.partial(setting, group="Population")
@@ -45,7 +46,7 @@ def evolve(
     Args:
         request: The flags of its training run.
         flags: Those of `Evolution` that were given.
-        range_texts: The ranges, by flag.
+        range_texts: The ranges, by flag. With none, a new population gets the default ranges.
     """
     values = settings.read_all(Evolution, flags)
     with session.start(request, "evolve") as current:
@@ -87,9 +88,13 @@ def _resolve(
         resume.check_unchanged(stored.flags | before | before["ranges"], new)
         varied = ranges.parse_all(fields, before["ranges"])
         evolution = settings.make(Evolution, before)
+    flags = given.values | {"num_seeds": evolution.population}
+    if not varied and not stored:
+        plain = resolve.resolve(given._replace(values=flags))
+        with contextlib.closing(plain.env):
+            varied = default_ranges.around(plain)
     middles = {name: allowed.at(0.5) for name, allowed in varied.items()}
-    flags = given.values | middles | {"num_seeds": evolution.population}
-    config = resolve.resolve(given._replace(values=flags), stored)
+    config = resolve.resolve(given._replace(values=flags | middles), stored)
 
     if swept := [name for name, floats in config.hyper.items() if len(floats) > 1]:
         is_envs = swept[0].startswith(ENV_PREFIX)

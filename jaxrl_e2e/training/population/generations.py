@@ -63,6 +63,8 @@ class Generations(Hook):
         self._breed = program.compile_for_rare_calls(jitted.lower(*abstract(arguments)))
 
     def begin(self) -> None:
+        for name, allowed in self._ranges.items():
+            self._start.console.say(f"Mutating --{name} within {allowed}")
         if cluster.is_leader():
             files.write_lines(self._path, self._lineage)
 
