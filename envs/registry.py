@@ -50,7 +50,7 @@ class Suite(NamedTuple):
 
 # By prefix, which is also the package's name, in the order in which a bare name is looked up.
 SUITES = {
-    "gymnax": Suite(gymnax.names, gymnax.make, family=gymnax.family),
+    "gymnax": Suite(gymnax.names, gymnax.make),
     "envpool": Suite(envpool.names, envpool.make, "envpool", envpool.family),
     "gymnasium": Suite(gymnasium.names, gymnasium.make),
     "jumanji": Suite(jumanji.names, jumanji.make, "suites"),
@@ -59,7 +59,7 @@ SUITES = {
         playground.names, playground.make, "robotics", playground.family, "mujoco_playground"
     ),
     "brax": Suite(brax.names, brax.make, "robotics", lambda name: "brax"),
-    "pgx": Suite(pgx.names, pgx.make, "games", pgx.family),
+    "pgx": Suite(pgx.names, pgx.make, "games"),
     "jaxmarl": Suite(jaxmarl.names, jaxmarl.make, "games", jaxmarl.family),
     "craftax": Suite(craftax.names, craftax.make, "craftax", craftax.family),
     "pettingzoo": Suite(pettingzoo.names, pettingzoo.make, "multiagent"),

@@ -89,7 +89,7 @@ def _sweep(
         speeds = [result["steps_per_second"] for result in results]
         if not flags.sweep or (len(speeds) > 2 and max(speeds[-2:]) * KNEE < max(speeds[:-2])):
             break
-        given.values["preset"] = results[-1]["preset"]
+        given.values["num_envs"] = results[-1]["num_envs"]  # So that only one size changes.
         given.values[flags.sweep] = 2 * results[-1][flags.sweep]
     if flags.sweep:
         knee = next(r for r in results if r["steps_per_second"] >= KNEE * max(speeds))

@@ -42,13 +42,7 @@ def suite(name: str) -> str:
 
 def family(name: str) -> str | None:
     """The family of presets that an env belongs to, if it has its own."""
-    if name.startswith("HalfCheetah-"):
-        return "halfcheetah"
-    families = {
-        "atari": "atari",
-        "playground": "robot",
-        "mujoco": "mujoco",
-    }  # By part of the suite.
+    families = {"atari": "atari", "playground": "robot"}  # By part of the suite.
     return next((family for part, family in families.items() if part in suite(name)), None)
 
 

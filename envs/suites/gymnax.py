@@ -58,12 +58,6 @@ def names() -> list[str]:
     return list(_constructors())
 
 
-def family(name: str) -> str | None:
-    if name == "Breakout-MinAtar":
-        return "minatar_breakout"
-    return "minatar" if name.endswith("-MinAtar") else None
-
-
 def make(name: str, options: EnvOptions) -> "GymnaxEnv":
     kwargs = options.kwargs
     if name.startswith("MNISTBandit"):

@@ -25,12 +25,6 @@ def names() -> list[str]:
     return [*require("pgx", "games").available_envs(), "bridge_bidding"]
 
 
-def family(name: str) -> str | None:
-    if name.startswith("minatar-"):
-        return "minatar_breakout" if name == "minatar-breakout" else "minatar"
-    return "connect_four" if name == "connect_four" else None
-
-
 def make(name: str, options: EnvOptions) -> "PgxEnv":
     refuse_unknown("env argument", options.kwargs, [])
     if name == "bridge_bidding":  # Building it would download its tables.

@@ -76,6 +76,12 @@ class Agent:
         None, "Env steps per update, in place of --rollout_length.", low=1
     )
     policy_lag: int = _rollout(0, "How many updates old the acting weights are.", low=0, high=1)
+    noise_hold: float | None = _rollout(
+        None,
+        "Early in the run, exploration noise is held for up to about this many steps of a "
+        "rollout. If unset, it is new in each step.",
+        low=1,
+    )
 
     minibatch_size: int | None = _update(None, "Samples per gradient step.", low=1, high=2**31 - 1)
     optimizer: Any = _update(
@@ -297,6 +303,14 @@ class Agent:
         """
         return model.init(model.key, inputs)
 
+    def adopt(self, params: Params) -> Params:
+        """The first weights, given those of `--init_from`. By default they stay as they are.
+
+        Args:
+            params: The source's.
+        """
+        return params
+
     def _missing(self, method: str) -> UsageError:
         return UsageError(f"{type(self).__name__} must define {method}.")
 
@@ -343,6 +357,19 @@ class Agent:
         return None
 
     # ---- Learning
+
+    def adapt(self, model: Model, trajectory: Trajectory, shard: Shard) -> dict[str, Array]:
+        """Float settings that follow the run's data. They hold for one update's learning.
+
+        Args:
+            model: The member's network.
+            trajectory: As for `prepare`.
+            shard: As for `prepare`.
+
+        Returns:
+            Scalars by the name of a float field. Each is logged as adapted_NAME.
+        """
+        return {}
 
     def prepare(
         self, model: Model, params: Params, trajectory: Trajectory, shard: Shard

@@ -1,6 +1,7 @@
 """Soft actor-critic (Haarnoja et al. 2018), also for discrete actions (Christodoulou 2019)."""
 
 import dataclasses
+import math
 from collections.abc import Mapping
 from typing import NamedTuple, Self
 
@@ -61,6 +62,7 @@ class SAC(OffPolicyAgent):
     )
     tau: float = setting(0.005, "The step of the target critics' Polyak average.", above=0, high=1)
     actor_period: int = setting(1, "Gradient steps per step of actor and temperature.", low=1)
+    critic_warmup: int = setting(0, "Gradient steps in which only the critics learn.", low=0)
     project_weights: bool = setting(
         False, "After each step, rescale the weights of each hidden unit to length 1."
     )
@@ -108,8 +110,18 @@ class SAC(OffPolicyAgent):
         }
 
     def trainable(self, step: Array) -> Mapping[str, Array | bool]:
-        names = ("actor", "log_temperature") if self.actor_period > 1 else ()
-        return dict.fromkeys(names, step % self.actor_period == 0)
+        if self.actor_period == 1 and not self.critic_warmup:
+            return {}
+        # The steps of the replay's warm-up are numbered too, though none is taken.
+        first = self.critic_warmup and self.critic_warmup + self._steps_before_learning
+        moves = (step % self.actor_period == 0) & (step >= first)
+        return dict.fromkeys(("actor", "log_temperature"), moves)
+
+    @property
+    def _steps_before_learning(self) -> int:
+        assert self.batch_size
+        updates = math.ceil(self.warmup_steps / self.batch_size)
+        return updates * round(self.gradient_steps * self.batch_size)
 
     def constrain(self, params: Params) -> Params:
         def project(path: jax.tree_util.KeyPath, x: Array) -> Array:

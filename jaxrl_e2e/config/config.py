@@ -15,6 +15,7 @@ from jaxrl_e2e.agents import registry
 from jaxrl_e2e.agents.base import Agent
 from jaxrl_e2e.agents.on_policy import OnPolicyAgent
 from jaxrl_e2e.config import inheritance
+from jaxrl_e2e.config.auto import Choice
 from jaxrl_e2e.config.options import Options
 from jaxrl_e2e.config.sources import SourceFiles, digest, edited
 from jaxrl_e2e.config.stored import FORMAT, StoredRun
@@ -44,7 +45,7 @@ class Config:
         sources: Hashes of the user's code and objects.
         source_files: For each of those, the hashes of the user's files that it is made of.
         original_note: What to say if the env's name has chosen a reimplementation.
-        preset_note: What to say if the platform has chosen the preset.
+        choices: The settings of the preset, with the reasons for them.
         evolution: For a population, its settings, as JSON.
         initial_hyper: For a population, each member's first value of the floats that have a range.
         given_weights: The sources of its first weights that have been read, by name.
@@ -61,7 +62,7 @@ class Config:
     sources: Mapping[str, str]
     source_files: SourceFiles
     original_note: str
-    preset_note: str = ""
+    choices: Sequence[Choice] = ()
     evolution: Json | None = None
     initial_hyper: Mapping[str, Sequence[float]] = dataclasses.field(default_factory=dict)
     given_weights: Mapping[str, Any] = dataclasses.field(default_factory=dict)

@@ -70,7 +70,9 @@ class Options(Invocation):
         None,
         """Teams that keep another run's weights, as {"prey": "DIR"}, DIR@MEMBER or FILE.npz.""",
     )
-    preset: str | None = _what(None, "Tuned settings by name, or none. Default: by agent and env.")
+    preset: str | None = _what(
+        "auto", "auto chooses settings that suit the env. Or tuned ones by name, or none."
+    )
     total_steps: int = _what(500_000, "Env steps per member, as 500000, 5e5 or 500k.", low=1)
     seed: int = _what(0, "The first member's seed.", low=0, high=2**31 - 1)
     num_seeds: int = _what(1, "Seeds for each setting of the hyperparameters.", low=1, high=2**20)

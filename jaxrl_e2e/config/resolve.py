@@ -13,9 +13,9 @@ from typing import Any, NamedTuple
 from jaxrl_e2e.agents import registry as agents
 from jaxrl_e2e.agents.base import Agent
 from jaxrl_e2e.backend import xla_options
-from jaxrl_e2e.config import flagfiles, inheritance, presets, resume, sources
+from jaxrl_e2e.config import defaults, flagfiles, inheritance, presets, resume, sources
 from jaxrl_e2e.config.config import Config, hyper_of
-from jaxrl_e2e.config.options import Options, env_options, platform_of
+from jaxrl_e2e.config.options import Options, env_options
 from jaxrl_e2e.config.stored import METADATA, StoredRun
 from jaxrl_e2e.core import schedules, settings
 from jaxrl_e2e.core.settings import Json, Values
@@ -78,7 +78,7 @@ def read(request: Request, stored: StoredRun | None = None) -> Given:
     if not agent and stored:
         agent = stored.flags["agent"]
         stored.require_trust({"agent": agent}, values.get("trust_code"))
-    agent = agent or presets.load(values.get("preset") or presets.NONE).get("agent")
+    agent = agent or presets.load(values.get("preset") or presets.AUTO).get("agent")
     agent = agent or request.inherited.get("agent", "ppo")
     cls, agent_values = agents.find(agent)
     fields = settings.describe(cls)
@@ -105,22 +105,22 @@ def resolve(
 ) -> Config:
     """Layer the values, open the env, and refuse what cannot work or may not change.
 
-    With `fills_accelerator`, a small run on one may get a larger preset than the default.
+    With `fills_accelerator`, `--preset=auto` may make a small run on one larger.
     """
     explicit, cls = _explicit(given, stored), given.agent_class
-    env, note = None, ""
     with envs.naming_the_original(explicit.get("env")):
         if stored:
+            if explicit.get("preset") == presets.AUTO:  # It may have chosen a named one.
+                del explicit["preset"]
             base = _stored_values(stored, explicit, cls)
             if isinstance(explicit.get("env"), str):
                 explicit["env"] = envs.full_name(explicit["env"], stored.flags["env"])
-        else:
-            preset, env = _preset_values(given.inherited | explicit, cls)
-            if fills_accelerator and "preset" not in explicit:
-                preset, note = _preset_for_platform(preset, explicit, cls, env)
-            base = without_alternatives(preset, explicit)
-        config = _build(given, base, explicit, env, stored)
-        return dataclasses.replace(config, preset_note=note)
+            return _build(given, base, explicit, None, stored)
+        chosen = defaults.choose(given.inherited | explicit, cls, fills_accelerator)
+        explicit["preset"] = chosen.preset
+        base = without_alternatives(chosen.values, explicit)
+        config = _build(given, base, explicit, chosen.env, stored)
+        return dataclasses.replace(config, choices=chosen.choices)
 
 
 def _explicit(given: Given, stored: StoredRun | None) -> Values:
@@ -157,62 +157,13 @@ def _stored_values(stored: StoredRun, explicit: Values, cls: type[Agent]) -> Val
     return settings.values_of(stored.options) | settings.read_all(cls, stored.flags)
 
 
-def _preset_values(explicit: Values, cls: type[Agent]) -> tuple[Values, StandardEnv | None]:
-    """The preset, and the env if it had to be opened to choose one."""
-    name, base, env = explicit.get("preset"), agents.base_of(cls), None
-    if name is None and base == agents.OTHER:
-        name = presets.NONE
-    elif name is None:
-        family = envs.family(envs.full_name(_require_env(explicit)))
-        if family is None:
-            options = settings.select(Options, explicit)
-            env = envs.make(options.env, env_options(options, given=options))
-            family = presets.family_of(env.scored)
-        name = presets.default(base, family)
-    preset = presets.load(name)
-    if preset.get("agent", base) != base:
-        ours = cls.__name__ if base == agents.OTHER else base
-        raise UsageError(
-            f"--preset={name} is for --agent={preset['agent']}, not {ours}. Leave out one of them."
-        )
-    return preset | {"preset": name}, env
-
-
-def _preset_for_platform(
-    preset: Values, explicit: Values, cls: type[Agent], env: StandardEnv | None
-) -> tuple[Values, str]:
-    """The preset for this platform, and what to say if the default is not the best one."""
-    options, default = settings.select(Options, explicit), preset["preset"]
-    if platform_of(options) == "cpu":
-        return preset, presets.faster_on_cpu(default, envs.full_name(options.env))
-    if not presets.has_larger(default):
-        return preset, ""
-    sweeps = hyper_of(settings.select(cls, explicit)).values()
-    members = options.num_seeds * math.prod(map(len, sweeps))
-    members *= math.prod(map(len, env.member_params.values())) if env else 1
-    is_hosted = env.is_hosted if env else envs.full_name(options.env).startswith("envpool/")
-    if (name := presets.for_accelerator(default, explicit, members, is_hosted)) == default:
-        return preset, ""
-    note = (
-        f"The preset {name} fills the accelerator. For the CPU's default, use --preset={default}."
-    )
-    return presets.load(name) | {"preset": name}, note
-
-
-def _require_env(values: Values) -> object:
-    if values.get("env") is None:
-        there = f" {values['run_dir']} holds no run to resume." if "run_dir" in values else ""
-        raise UsageError(f"Name an env, such as --env=CartPole-v1.{there}")
-    return values["env"]
-
-
 def _build(
     given: Given, base: Values, explicit: Values, env: StandardEnv | None, stored: StoredRun | None
 ) -> Config:
-    values = base | given.inherited | explicit
-    values["env_kwargs"] = (base.get("env_kwargs") or {}) | explicit.get("env_kwargs", {})
+    values = defaults.layered(base, given.inherited | explicit)
     options, agent = settings.select(Options, values), settings.select(given.agent_class, values)
-    env = env or envs.make(_require_env(values), env_options(options, None if stored else options))
+    source = defaults.require_env(values)
+    env = env or envs.make(source, env_options(options, None if stored else options))
     env_params = dict(env.given_params)
     if stored:
         resume.check_env_params(stored, settings.to_json(env_params))
@@ -249,7 +200,7 @@ def _build(
     code["optimizer"] = agent.optimizer
     arguments = {"env_kwargs": values["env_kwargs"], "env_params": env_params}
     inherited = _unusual(given.inherited, base, given.agent_class)
-    own = {*explicit, *inherited, "preset"}
+    own = {*explicit, *inherited}
     timeline = stored and stored.extended_timeline
     config = Config(
         options=options,

@@ -36,6 +36,8 @@ def linear(platform: str, x: Array, size: int, scale: float, name: str) -> Array
 class DiscreteHead:
     """Logits are [..., n] for one choice, and [..., choices, largest n] for several."""
 
+    groups: tuple[str, ...] = ("policy",)  # Of weights, that `logits` adds to a module.
+
     def __init__(self, space: spaces.Discrete, platform: str = "cpu"):
         self.space, self.size, self.platform = space, space.size, platform
         self._largest = int(space.n.max())
@@ -58,6 +60,11 @@ class DiscreteHead:
     def distribution(self, logits: Array) -> distrax.Distribution:
         choices = distrax.Categorical(logits)
         return distrax.Independent(choices, 1) if self.space.shape else choices
+
+    def randomness(self, logits: Array) -> tuple[Array, Array]:
+        """[...] How random the policy is, and random play: here, their entropies."""
+        uniform = jnp.where(logits > ILLEGAL, 0.0, ILLEGAL)
+        return self.distribution(logits).entropy(), self.distribution(uniform).entropy()
 
     def noise(self, key: Array, length: int) -> Array:
         return jax.random.gumbel(key, (length, *self._shape), jnp.float32)
@@ -88,6 +95,8 @@ class DiscreteHead:
 class BoxHead:
     """Logits are [..., 2, size]: a mean and a log standard deviation. Bounds lie at -1 and 1."""
 
+    groups: tuple[str, ...] = ("policy", "log_std")
+
     def __init__(self, space: spaces.Box, platform: str = "cpu", is_integer: ArrayLike = False):
         """`is_integer` marks the elements that are whole numbers, if the space has other ones."""
         self.space, self.size, self.platform = space, space.size, platform
@@ -102,6 +111,11 @@ class BoxHead:
 
     def distribution(self, logits: Array) -> distrax.Distribution:
         return distrax.Independent(distrax.Normal(logits[..., 0, :], jnp.exp(logits[..., 1, :])), 1)
+
+    def randomness(self, logits: Array) -> tuple[Array, Array]:
+        """[...] How random the policy is, and random play: here, their standard deviations."""
+        deviation = jnp.exp(logits[..., 1, :].mean(-1))
+        return deviation, jnp.ones_like(deviation)
 
     def noise(self, key: Array, length: int) -> Array:
         return jax.random.normal(key, (length, self.size), jnp.float32)
@@ -138,6 +152,7 @@ class CompositeHead:
         boxes = (part for part in spaces.leaves(space.parts) if isinstance(part, spaces.Box))
         is_integer = [box.is_integer for box in boxes for _ in range(box.size)]
         self._heads += [BoxHead(space.box, platform, is_integer)] if space.box else []
+        self.groups = ("policy",) * bool(space.discrete) + ("mean", "log_std") * bool(space.box)
         self._logit_shapes = [
             head._shape if isinstance(head, DiscreteHead) else (2, head.size)
             for head in self._heads
@@ -166,6 +181,12 @@ class CompositeHead:
     def distribution(self, logits: Array) -> "_Product":
         pairs = zip(self._heads, self._logits_of(logits), strict=True)
         return _Product([head.distribution(x) for head, x in pairs], self._actions_of)
+
+    def randomness(self, logits: Array) -> tuple[Array, Array]:
+        """[...] How random the policy is, and random play, as sums over the heads."""
+        pairs = zip(self._heads, self._logits_of(logits), strict=True)
+        policy, uniform = zip(*(head.randomness(x) for head, x in pairs), strict=True)
+        return sum(policy), sum(uniform)
 
     def noise(self, key: Array, length: int) -> Array:
         pairs = zip(self._heads, jax.random.split(key, len(self._heads)), strict=True)

@@ -12,6 +12,7 @@ import numpy as np
 
 from jaxrl_e2e.agents import registry as agents
 from jaxrl_e2e.config import presets, resolve, resume, sources
+from jaxrl_e2e.config.accelerator import SHAPE_FLAGS
 from jaxrl_e2e.config.config import Config
 from jaxrl_e2e.config.options import CODE_FLAGS, OPERATIONAL, PER_INVOCATION, Options
 from jaxrl_e2e.core import ranges, references, schedules, settings
@@ -338,6 +339,6 @@ def _with_default_ranges(space: SearchSpace, config: Config) -> SearchSpace:
 
 
 def reproducible(flags: Json, space: SearchSpace) -> Json:
-    """A trial's flags with its preset named, where `train` might choose a larger one."""
-    preset = space.resolve(flags).flags["preset"]
-    return flags | ({"preset": preset} if presets.has_larger(preset) else {})
+    """A trial's flags with its number of envs, which `train` might raise on an accelerator."""
+    is_fixed = flags.get("preset", presets.AUTO) != presets.AUTO or flags.keys() & SHAPE_FLAGS
+    return flags if is_fixed else flags | {"num_envs": space.resolve(flags).agent.num_envs}

@@ -92,6 +92,8 @@ def start_from(update: Update, state: State, starts: Weights) -> dict[str, Learn
             if name in start and start[name].shape == x.shape
         }
         learner = filled(learner, "learner", fitting)
+        if team.learns:
+            learner = learner._replace(params=agent.adopt(learner.params))
         optimizer = optimizers.for_agent(agent, learner.params).init()
         target = agent.init_target(learner.params)
         return checks.strongly_typed(learner._replace(optimizer=optimizer, target=target))

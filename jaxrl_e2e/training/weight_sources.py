@@ -87,7 +87,7 @@ def read_request(request: resolve.Request, stored: StoredRun | None = None) -> r
         return [(n, _inheritable(sources[n]), sources[n].is_own) for n in names if n in sources]
 
     (first, flags, is_own), *others = cluster.by_leader(read_all) or [("", {}, False)]
-    if not (request.values.get("agent") or presets.load(options.preset or presets.NONE)):
+    if not (request.values.get("agent") or presets.load(options.preset or presets.AUTO)):
         trust.require({"agent": flags.get("agent")}, (), first, options.trust_code, is_own)
     given = resolve.read(request._replace(inherited=flags, weights=sources))
     trust.require(

@@ -16,7 +16,13 @@ from jaxrl_e2e.program.learning import optimizers
 ONE_EPOCH = dict(env=probe("Drift"), preset="none", num_epochs=1, **TINY)
 REFERENCES = {
     "adamw": optax.adamw(0.01, eps=1e-5, weight_decay=0.1),
-    "muon": optax.contrib.muon(0.01, eps=1e-5, weight_decay=0.1),
+    "muon": optax.partition(
+        {
+            "hidden": optax.contrib.muon(0.01, eps=1e-5, weight_decay=0.1),
+            "rest": optax.adam(0.001, eps=1e-5, nesterov=True),
+        },
+        {"actor": {"kernel": "hidden", "bias": "rest"}, "value": {"kernel": "rest"}},
+    ),
     optax.lion: optax.lion(0.01),
 }
 
@@ -27,7 +33,7 @@ def test_an_optimiser_takes_the_steps_of_optax(name):
         normal = np.random.default_rng(seed).standard_normal
         return {
             "actor": {"kernel": normal((5, 3), "f4"), "bias": normal(3, "f4")},
-            "critic": {"kernel": normal((3, 4), "f4")},
+            "value": {"kernel": normal((3, 4), "f4")},
         }
 
     expected, reference = draw(0), REFERENCES[name]
@@ -41,6 +47,18 @@ def test_an_optimiser_takes_the_steps_of_optax(name):
     jax.tree.map(
         lambda *x: np.testing.assert_allclose(*x, atol=1e-6), ours.unpack(weights), expected
     )
+
+
+@pytest.mark.slow
+def test_a_run_resumes_whose_output_layers_were_under_muon(monkeypatch):
+    flags = ONE_EPOCH | dict(optimizer="muon", lr_schedule="constant", run_dir="r")
+    with monkeypatch.context() as earlier:
+        earlier.setattr(optimizers, "_hidden_matrices", None)  # Then optax takes every matrix.
+        before = rl.train(**flags, total_steps=64).policy().params["value"]["kernel"]
+    run = rl.train(**flags, total_steps=96)
+    moved = abs(run.policy().params["value"]["kernel"] - before)
+    assert run.summary["steps"] == 96
+    assert 0 < moved.max() < 1e-3  # Four steps of Adam at 3e-5, from moments that start afresh.
 
 
 def test_a_frozen_group_keeps_its_weights_and_its_momentum():

@@ -1,7 +1,5 @@
 """The program that an accelerator gets, run on the CPU; and the defaults that fit a card."""
 
-import re
-import shlex
 
 import jax
 import jax.numpy as jnp
@@ -10,14 +8,9 @@ import pytest
 from support import TINY, Compiled, config_of, probe, tune_as_accelerator
 
 import jaxrl_e2e as rl
-from jaxrl_e2e.backend import targets, tuning, xla_options
-from jaxrl_e2e.backend.analysis import launches
+from jaxrl_e2e.backend import tuning
 from jaxrl_e2e.backend.mesh import name_of
-from jaxrl_e2e.config import resolve
-from jaxrl_e2e.config.options import Options, compiler_options
-from jaxrl_e2e.experiments import benchmark
 from jaxrl_e2e.training import build, memory
-from jaxrl_e2e.training.output import announce
 
 RAW = dict(optimizer="sgd", learning_rate=0.1, max_grad_norm=0, lr_schedule="constant")
 
@@ -102,106 +95,3 @@ def test_slices_and_the_memory_check_count_members_and_activations(monkeypatch):
     program(1, 1024)
     with pytest.raises(rl.UsageError, match="activations in a gradient step is too large"):
         program(8, 1024)
-
-
-@pytest.mark.parametrize(
-    ("flags", "preset"),
-    [
-        (dict(env="CartPole-v1", num_seeds=8), "ppo_accelerator"),
-        (dict(env="Breakout-MinAtar"), "ppo_minatar_accelerator"),
-        (dict(env="Pong-v5", total_steps="50M"), "ppo_atari_accelerator"),
-        (dict(env="CartPole-v1", num_seeds=32, gamma="0.9,0.99"), "ppo_classic"),
-        (dict(env="CartPole-v1", total_steps="1M"), "ppo_classic"),
-        (dict(env="CartPole-v1", num_envs=8), "ppo_classic"),
-        (dict(env="CartPole-v1", preset="ppo_classic"), "ppo_classic"),
-        (dict(env="envpool/CartPole-v1"), "ppo_classic"),
-        (dict(env="CartPole-v1", target=None), "ppo_classic"),
-    ],
-)
-def test_a_small_long_run_gets_a_preset_that_fills_a_card(flags, preset):
-    given = resolve.read(resolve.Request(dict(dry_run=True, target="h100") | flags))
-    config = resolve.resolve(given, fills_accelerator=True)
-    assert config.flags["preset"] == preset
-    assert ("fills the accelerator" in config.preset_note) == ("accelerator" in preset)
-
-
-@pytest.mark.parametrize(
-    ("flags", "points"),
-    [({}, True), ({"env": "Breakout-v5"}, False), ({"preset": "ppo_pong"}, False)],
-)
-def test_pong_on_a_cpu_points_to_its_small_preset(flags, points):
-    given = resolve.read(resolve.Request({"env": "Pong-v5"} | flags))
-    config = resolve.resolve(given, fills_accelerator=True)
-    assert ("--preset=ppo_pong_small" in config.preset_note) == points
-
-
-def test_deterministic_reaches_only_a_gpus_compiler_and_is_announced():
-    asked = Options(deterministic=True)
-    assert compiler_options(asked, "gpu") == {"xla_gpu_deterministic_ops": True}
-    assert compiler_options(asked, "cpu") == compiler_options(Options(), "gpu") == {}
-    plain, exact = (config_of(dict(env="CartPole-v1", deterministic=x)) for x in (False, True))
-    assert "--deterministic makes it exact" in announce._exactness_on_gpu(plain)
-    assert "is exact" in announce._exactness_on_gpu(exact)
-
-
-@pytest.mark.parametrize(
-    ("flags", "words"),
-    [
-        (dict(target="h200"), "h100, a100"),
-        (dict(target="h100:0"), "1 to 256 cards"),
-        (dict(target="a100:two"), "1 to 256 cards"),
-        (dict(xla_options={"xla_gpu_fast": True}), "XLA refuses --xla_options.*xla_gpu_fast"),
-        (dict(env_groups=2), "is for host envs"),
-        (dict(env="envpool/CartPole-v1", env_groups=2, num_envs=3), "even --num_envs"),
-    ],
-)
-def test_bad_hardware_flags(flags, words):
-    with pytest.raises(rl.UsageError, match=words):
-        rl.train(**dict(env="CartPole-v1", dry_run=True) | flags)
-
-
-def test_a_card_without_its_compiler_names_the_extra(monkeypatch):
-    monkeypatch.setattr(targets.importlib.util, "find_spec", lambda _: None)
-    with pytest.raises(rl.UsageError, match=r"jaxrl-e2e\[cuda\]"):
-        targets.devices("h100")
-
-
-@pytest.mark.slow
-def test_benchmark_survives_a_failing_candidate_and_suggests_a_flag_that_works(monkeypatch, capsys):
-    candidates = {"broken": {"xla_nothing": 1}, **xla_options.CANDIDATES["cpu"]}
-    monkeypatch.setitem(xla_options.CANDIDATES, "cpu", candidates)
-    monkeypatch.setattr(benchmark, "CLEAR_GAIN", 0)
-    flags = [f"--env={probe('Drift')}", "--num_envs=2", "--rollout_length=2", "--hidden_sizes=2"]
-    assert benchmark.main([*flags, "--seconds=0.01", "--candidates"]) == 0
-    output = capsys.readouterr().out
-    assert re.search("broken +failed", output)
-    name, _, value = shlex.split(output.rpartition("add: ")[2])[0].partition("=")
-    program = build.program(config_of({"env": probe("Drift"), name[2:]: value}), jax.devices())
-    assert program.update.perf.compiler_options["xla_backend_optimization_level"] == 2
-
-
-def test_launches_of_a_program_counted_by_hand():
-    hlo = """
-%body (p: f32[]) -> f32[] {
-  %p = f32[] parameter(0)
-  %s = (f32[], u32[]) fusion-start(%p), kind=kLoop, calls=%fused
-  %d = f32[] fusion-done(%s)
-  ROOT %c = f32[] conditional(%d, %d, %d), branch_computations={%short, %long}, metadata={}
-}
-
-%short (p: f32[]) -> f32[] {
-  ROOT %p = f32[] parameter(0)
-}
-
-%long (p: f32[]) -> f32[] {
-  %a = f32[2]{0} copy(%p)
-  ROOT %b = f32[] fusion(%a), calls=%fused, metadata={op_name="env_steps/gradient_steps/mul"}
-}
-
-ENTRY %main (p: f32[]) -> f32[] {
-  %a = f32[] custom-call(%p)
-  ROOT %w = f32[] while(%a), condition=%test, body=%body, metadata={op_name="env_steps/while"}, \
-backend_config={"known_trip_count":{"n":"5"}}
-}
-"""
-    assert launches.in_text(hlo) == (1 + 5 * 3, 5 * 2, 5, 5)

@@ -207,7 +207,7 @@ def test_a_subclass_may_name_itself_and_widen_a_range(own_name):
         entropy_coef: float = rl.setting(-0.1)
 
     run = rl.train(probe("Drift"), Mine, **SHORT)
-    assert (run.config["base_agent"], run.config["preset"]) == ("ppo", "ppo_classic")
+    assert (run.config["base_agent"], run.config["preset"]) == ("ppo", "auto")
     assert run.policy().act(np.zeros(3)) in range(3)
 
 

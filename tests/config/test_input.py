@@ -184,24 +184,11 @@ def test_flags_outrank_the_agent_which_outranks_the_preset():
     agent = Patient(learning_rate=[3e-4, 1e-4], gamma=0.5, batch_size=64)
     config = config_of(dict(env=probe("Drift"), agent=agent, gamma="0.9,0.99", num_seeds=2))
     names = "preset", "num_epochs", "num_envs", "rollout_length", "bonus"
-    assert [config.flags[name] for name in names] == ["ppo_classic", 7, 16, 4, 0.5]
+    assert [config.flags[name] for name in names] == ["auto", 7, 32, 2, 0.5]
     members = [
         (m["hyper"]["learning_rate"], m["hyper"]["gamma"], m["seed"]) for m in config.members()
     ]
     assert members == [(r, g, s) for r in (3e-4, 1e-4) for g in (0.9, 0.99) for s in (0, 1)]
-
-
-@pytest.mark.parametrize(
-    ("env", "agent", "preset"),
-    [
-        ("Breakout-MinAtar", "ppo", "ppo_minatar_breakout"),
-        ("pgx/minatar-breakout", "ppo", "ppo_minatar_breakout"),
-        ("Freeway-MinAtar", "ppo", "ppo_minatar"),
-        ("Breakout-MinAtar", "pqn", "pqn_grid"),
-    ],
-)
-def test_a_game_gets_its_own_preset_or_that_of_its_family(env, agent, preset):
-    assert config_of(dict(env=env, agent=agent)).flags["preset"] == preset
 
 
 @pytest.mark.parametrize("name", presets.names())
@@ -225,7 +212,7 @@ def test_the_binary_sweeps_a_subclasss_field_and_logs_its_diagnostic():
     assert status == 0, output
     for words in (
         "gymnax/CartPole-v1",
-        "preset ppo_classic",
+        "preset auto",
         "mesh 2x1",
         "idle: cpu:2",
         "kl_coef  seeds",
@@ -255,7 +242,7 @@ def test_none_leaves_a_subclasses_default_to_the_preset():
     class Short(rl.PQN):
         rollout_length: int | None = 3
 
-    flags = dict(env="CartPole-v1", agent=Short)
+    flags = dict(env="CartPole-v1", agent=Short, preset="pqn_classic")
     preset = presets.load("pqn_classic")["rollout_length"]
     assert config_of(flags).agent.rollout_length == 3
     assert config_of(flags | dict(rollout_length="none")).agent.rollout_length == preset

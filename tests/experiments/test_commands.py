@@ -42,7 +42,8 @@ def test_start_up_shows_the_values_that_the_preset_set(capsys):
     shown = re.search(r"^Preset (.*?)^Members", capsys.readouterr().out, re.M | re.S)[1].split()
     assert "--learning_rate=0.001" in shown
     assert "--normalize_obs=true" in shown
-    assert not [flag for flag in shown if flag.startswith(("--num_envs", "--gamma"))]
+    assert "--gamma=0.998 (looks 500 steps ahead, as episodes last up to 500)" in " ".join(shown)
+    assert not [flag for flag in shown if flag.startswith(("--num_envs", "--clip_epsilon"))]
 
 
 def test_benchmark_sweeps_splits_the_time_and_traces(capsys):

@@ -129,7 +129,7 @@ def test_trials_that_differ_only_in_floats_train_as_one_run_and_end_as_runs_of_t
     longer = [rl.train(run_dir=name, total_steps=384) for name in ("alone", trial["run_dir"])]
     for name in ("step", "loss", "episode_return", "eval_return"):
         np.testing.assert_allclose(*(run.metrics[name] for run in longer), rtol=1e-2, atol=1e-4)
-    assert "--preset=ppo_classic" in Path("s/best.flags").read_text()
+    assert "--num_envs=" in Path("s/best.flags").read_text()
 
 
 @pytest.mark.slow

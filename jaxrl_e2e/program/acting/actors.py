@@ -14,9 +14,12 @@ from jaxrl_e2e.core.trees import index_tree, select_rows
 from jaxrl_e2e.core.types import Array, Clock, Inputs, Noise, Observation, Record, TimeStep
 from jaxrl_e2e.networks import seats
 from jaxrl_e2e.networks.heads import Head, head_for
+from jaxrl_e2e.program.acting.held_noise import held
 from jaxrl_e2e.program.members import Stream, map_members, slot_keys
 from jaxrl_e2e.program.state import ActorState, LastDecision
 from jaxrl_e2e.program.team import Team, TeamMember, team_seed
+
+_HOLD = 2**31 - 1  # Folded into a slot's key. An agent that splits that key gets smaller numbers.
 
 
 class Decision(NamedTuple):
@@ -87,10 +90,13 @@ class PolicyActor(Actor):
             is_warmup = agent.is_warming_up(clock) if learns and not agent.starts_trained else None
 
             def of_slot(key: Array) -> _PolicyNoise:
-                noise = checks.noise(agent, agent.noise(head, key, length, clock), length)
-                if is_warmup is None:
-                    return _PolicyNoise(noise)
-                return _PolicyNoise(noise, jnp.full(length, is_warmup), head.noise(key, length))
+                own = checks.noise(agent, agent.noise(head, key, length, clock), length)
+                noise = _PolicyNoise(own)
+                if is_warmup is not None:
+                    noise = _PolicyNoise(own, jnp.full(length, is_warmup), head.noise(key, length))
+                if agent.noise_hold is None:
+                    return noise
+                return held(noise, jax.random.fold_in(key, _HOLD), agent.noise_hold, clock)
 
             return jax.vmap(of_slot)(slot_keys(member.seed, Stream.ACT, clock.update, slot_index))
 

@@ -1,6 +1,7 @@
 """An agent's optimiser and learning rates."""
 
 import dataclasses
+import re
 from collections.abc import Mapping
 from typing import Any, TypeAlias
 
@@ -19,6 +20,8 @@ Packed: TypeAlias = Any  # Weights or their gradient: one vector, or for `TreeOp
 Trainable = Mapping[str, Array | bool]
 _REST = ""  # The group of the weights that the agent does not name.
 _ADAPTIVE_STEP, _ADAPTIVE_RATES = 1.5, (1e-5, 1e-2)  # As in rsl_rl.
+ADAM_BESIDE_MUON = 0.1  # Adam's rate over Muon's, whose step moves each weight that much less.
+_OUTPUT_LAYER = re.compile(r"\['(policy|mean|value|q|q_\d)'\]\['kernel'\]$")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -106,8 +109,13 @@ class TreeOptimizer(VectorOptimizer):
         agent, make = self.agent, self.agent.optimizer
         rate = agent.learning_rates().get(group, agent.learning_rate) * factor
         if make == "muon":
-            decay = 0.0 if agent.weight_decay is None else agent.weight_decay
-            return optax.contrib.muon(rate, eps=agent.optimizer_epsilon, weight_decay=decay)
+            return optax.contrib.muon(
+                rate,
+                eps=agent.optimizer_epsilon,
+                weight_decay=0.0 if agent.weight_decay is None else agent.weight_decay,
+                adam_learning_rate=rate * ADAM_BESIDE_MUON,
+                muon_weight_dimension_numbers=_hidden_matrices,
+            )
         if _is_elementwise(agent):
             return optax.chain(_direction(agent), optax.scale(-rate))
         made = (usercode.load(make) if isinstance(make, str) else make)(rate)
@@ -117,6 +125,16 @@ class TreeOptimizer(VectorOptimizer):
                 "optax transformation, as optax.adam does."
             )
         return made
+
+
+def _hidden_matrices(params: Params) -> Params:
+    """Marks what Muon orthogonalises: the matrices within torsos. Adam takes the other weights."""
+
+    def mark(path: jax.tree_util.KeyPath, x: Array) -> object:
+        is_hidden = x.ndim == 2 and not _OUTPUT_LAYER.search(jax.tree_util.keystr(path))
+        return optax.contrib.MuonDimensionNumbers() if is_hidden else None
+
+    return jax.tree.map_with_path(mark, params)
 
 
 def _with_hyperparams(state: OptimizerState, fresh: OptimizerState) -> OptimizerState:

@@ -22,7 +22,8 @@ class Prepared(NamedTuple):
 
     Attributes:
         trajectory: The rollout, with its rewards less the normaliser's offset.
-        members: With the rewards in their normalisers, and the agent's next state.
+        members: With the rewards in their normalisers, the agent's next state, and the floats
+            from `Agent.adapt`.
         slots: With the rollout in their discounted returns and their agent's state.
         minibatches: The data for the gradient steps, from `Agent.prepare`.
         diagnostics: The scalars to log, from `Agent.prepare`.
@@ -95,6 +96,8 @@ def _prepare_member(
     state = model.state | ({} if slots.agent_state is None else {PER_SLOT: slots.agent_state})
     key = member_key(member.seed, Stream.STATE, clock.update + 1)
     model = dataclasses.replace(model, state=dict(state), clock=clock, key=key)
+    adapted = agent.adapt(model, trajectory, shard)
+    agent = agent.with_floats(adapted)
     changed = agent.update_state(model, learner.params, trajectory, shard)
     state = checks.like(agent, "update_state", changed, state, "the state")
     model = dataclasses.replace(model, state=state)
@@ -104,8 +107,10 @@ def _prepare_member(
     common, per_slot = split_state(state)
     return Prepared(
         trajectory=trajectory,
-        members=member._replace(learner=learner._replace(state=common)),
+        members=member._replace(
+            hyper=member.hyper | adapted, learner=learner._replace(state=common)
+        ),
         slots=slots._replace(discounted_return=discounted_return, agent_state=per_slot),
         minibatches=minibatches,
-        diagnostics=diagnostics,
+        diagnostics=diagnostics | {f"adapted_{name}": x for name, x in adapted.items()},
     )

@@ -24,13 +24,18 @@ _EARLIER_NAMES = {
     "pending.record.value": "pending.record.1",
 }
 _VALUES = "pending.record.1"  # The first release kept none in a small network's pending rollout.
+_OUTPUT_KERNEL = r"(policy|mean|value|q|q_\d)\.kernel"  # These have moved from Muon to Adam.
 _ADDED_ARRAYS = [
     re.escape(_VALUES),
     r"pending\.([\w-]+\.)?truncated",
     r"learner\.(.*\.)?moments\.(step\..*|reward\.largest)",
     r"actors\..*\.info\.fault%2F\w+",
+    rf"learner\..*\.inner_states\.adam\..*\.{_OUTPUT_KERNEL}",
 ]
-_REMOVED_ARRAYS = r"replay\.(.*\.)?frames\.history"  # All zeros, where frames are not stacked.
+_REMOVED_ARRAYS = [
+    r"replay\.(.*\.)?frames\.history",  # All zeros, where frames are not stacked.
+    rf"learner\..*\.inner_states\.muon\..*\.{_OUTPUT_KERNEL}",
+]
 
 
 def may_be_absent(array_name: str) -> bool:
@@ -54,7 +59,7 @@ class SavedArrays:
         self._saved_as = {
             name if name in fresh else _EARLIER_NAMES.get(name, name): name
             for name in checkpoint.arrays
-            if name in fresh or not re.fullmatch(_REMOVED_ARRAYS, name)
+            if name in fresh or not any(re.fullmatch(x, name) for x in _REMOVED_ARRAYS)
         }
         parts = {name.partition(".")[0] for name in checkpoint.arrays}
         self._made: dict[str, jax.Array | np.ndarray] = {

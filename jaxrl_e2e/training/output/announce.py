@@ -47,10 +47,8 @@ def overview(
         *_space_rows(config),
         *_critic_rows(config),
         ["Agent", agent],
-        *_flag_rows(
-            "Preset", {name: flags[name] for name in config.from_preset}, config.preset_note
-        ),
-        *_flag_rows("Inherited", config.inherited),
+        *_titled("Preset", _preset_lines(config)),
+        *_titled("Inherited", _flag_lines(config.inherited)),
         ["Members", f"{members}; {config.num_updates * config.batch_size:,} steps each"],
         ["Update", update],
         ["Devices", _describe_devices(config, program.mesh, devices)],
@@ -103,11 +101,26 @@ def _critic_rows(config: Config) -> list[list[str]]:
     return [["Actor sees", visible], ["Critic sees", f"{visible}, and also {', '.join(hidden)}"]]
 
 
-def _flag_rows(title: str, values: Json, note: str = "") -> list[list[str]]:
+def _preset_lines(config: Config) -> list[str]:
     """Values that the user did not give, since `--help` shows only the defaults below them."""
-    words = flagfiles.lines_of(values)
-    lines = textwrap.wrap(" ".join(words), 90, break_long_words=False, break_on_hyphens=False)
-    return [["" if i else title, line] for i, line in enumerate(filter(None, [*lines, note]))]
+    lines = []
+    for i, (reason, values) in enumerate(config.choices):
+        replaced = {name for later in config.choices[i + 1 :] for name in later.values}
+        kept = {n: config.flags[n] for n in values if n in config.from_preset and n not in replaced}
+        if kept or not values:
+            lines += _flag_lines(kept, f"({reason})" if kept and reason else reason)
+    return lines
+
+
+def _flag_lines(values: Json, note: str = "") -> list[str]:
+    text = " ".join([*flagfiles.lines_of(values), note]).strip()
+    return textwrap.wrap(
+        text, 90, break_long_words=False, break_on_hyphens=False, subsequent_indent="  "
+    )
+
+
+def _titled(title: str, lines: Sequence[str]) -> list[list[str]]:
+    return [["" if i else title, line] for i, line in enumerate(lines)]
 
 
 def _describe_devices(

@@ -29,7 +29,8 @@ from jaxrl_e2e.training.population.uploads import Upload, usable
 
 _flag = functools.partial(setting, group="Breeding")
 _MERGE = settings.describe(evolve.Evolution)["merge"]
-_DERIVED = ("batch_size", "epsilon_start")  # From other flags, and from `--init_from`.
+# From other flags, and from `--init_from`: a job does not explore as if it started from scratch.
+_DERIVED = ("batch_size", "epsilon_start", "entropy_target", "noise_hold")
 _NOT_COMMON = ("run_dir", "seed", "init_from", "num_seeds")
 
 

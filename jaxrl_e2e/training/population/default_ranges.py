@@ -5,6 +5,7 @@ import contextlib
 import jax
 
 from jaxrl_e2e.agents.epsilon_greedy import EpsilonGreedy
+from jaxrl_e2e.agents.policy_gradient import PolicyGradient
 from jaxrl_e2e.config.config import Config
 from jaxrl_e2e.core import settings
 from jaxrl_e2e.core.ranges import Range
@@ -19,6 +20,7 @@ FACTORS = {
     # PPO and IMPALA
     "gae_lambda": 4,
     "entropy_coef": 10,
+    "entropy_target": 2,
     # SAC
     "critic_learning_rate": 4,
     "entropy_per_dim": 3,
@@ -41,6 +43,8 @@ def around(config: Config) -> dict[str, Range]:
     kept = agent.given.union(*(config.own_floats(team) for team in config.env.teams))
     if isinstance(agent, EpsilonGreedy) and agent.epsilon_start == agent.epsilon_end:
         kept |= {"epsilon_fraction"}
+    if isinstance(agent, PolicyGradient) and agent.entropy_target is not None:
+        kept |= {"entropy_coef"}  # It follows the target.
     choices = {
         name: _choices(described[name], value)
         for name in sorted(FACTORS.keys() & config.hyper.keys() - kept)

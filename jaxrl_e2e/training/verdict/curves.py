@@ -140,9 +140,12 @@ def is_still_improving(curves: Sequence[Curve], random: Estimate | None) -> bool
     return gain > 0 and is_steep and not is_recovering and last.exceeds(before)
 
 
-def left_behind(curves: Sequence[Curve], random: Estimate | None) -> list[int]:
+def left_behind(
+    curves: Sequence[Curve], random: Estimate | None, idle: Estimate | None
+) -> list[int]:
     """The positions of the seeds that gained less than a third of what the best seeds did."""
     ends, untrained = [curve.end for curve in curves], _untrained(curves, random)
+    untrained = max(untrained, idle or untrained)  # To have learned to do nothing is no gain.
     best = sorted(ends, reverse=True)[len(ends) // 10]
     if not best.exceeds(untrained, _CLEAR_AMONG_MANY):
         return []

@@ -250,7 +250,7 @@ class _Setting:
             )
 
     def _seeds_disagree(self) -> Iterator[tuple[str, str]]:
-        behind = curves.left_behind(self._curves, self._baselines.get(RANDOM))
+        behind = curves.left_behind(self._curves, *map(self._baselines.get, (RANDOM, IDLE)))
         if len(behind) > len(self._seeds) / 10:
             ends = [curve.end.mean for curve in self._curves]
             yield (
