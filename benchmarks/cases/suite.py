@@ -26,6 +26,7 @@ from suite import tasks
 
 import jaxrl_e2e as rl
 from jaxrl_e2e.config import auto, presets
+from jaxrl_e2e.config.task import Task
 from jaxrl_e2e.envs import registry
 from jaxrl_e2e.evaluation.statistics import iqm_band
 from jaxrl_e2e.training.population import default_ranges
@@ -46,7 +47,7 @@ def kept(name, measure):
 def described(task):
     """What `--preset=auto` knows of it. That does not include its name."""
     with contextlib.closing(registry.make(task.env)) as env:
-        return auto.Task.of(env, starts_trained=False)
+        return Task.of(env, {})
 
 
 def takes(side, task):
@@ -97,7 +98,7 @@ def search(task, seeds, flags, folder):
 
 def train_sb3(task, seeds):
     """For as many steps as our PPO takes."""
-    steps = auto.merged(auto.choices(rl.PPO, described(task), {}))["total_steps"]
+    steps = auto.merged(auto.choices(rl.PPO, described(task)))["total_steps"]
     script, began = tasks.APPLIED.with_name("play_sb3.py"), time.monotonic()
     command = [peers.python_for("sb3"), script, task.gymnasium, str(steps)]
     returns = [

@@ -74,7 +74,10 @@ class OffPolicyAgent(Agent):
             )
         assert agent.batch_size is not None
         steps = self.gradient_steps * agent.batch_size
-        if abs(steps - round(steps)) > 1e-6 or round(steps) < 1:
+        is_whole = abs(steps - round(steps)) <= 1e-6 and round(steps) >= 1
+        if not is_whole and "gradient_steps" not in self.given:  # A default yields to the batch.
+            agent = agent.replace(gradient_steps=math.ceil(steps) / agent.batch_size)
+        elif not is_whole:
             raise UsageError(
                 f"--gradient_steps={self.gradient_steps} makes {steps:g} gradient steps in an "
                 f"update of {agent.batch_size} env steps. Choose it or --rollout_length so that "

@@ -42,7 +42,6 @@ class PolicyGradient(OnPolicyAgent):
         "How random the policy should be at the start, where 1 is random play. It falls to a "
         "seventh of that. The bonus has its weight at the target, more below it, and less above.",
         above=0,
-        high=1,
     )
     critic_warmup: int = setting(0, "Gradient steps in which only the critic learns.", low=0)
     value_coef: float = setting(0.5, "Weight of half the squared value error.", low=0)

@@ -36,7 +36,7 @@ class Run(NamedTuple):
 
 def grown(run: Run) -> list[Choice]:
     """The settings that fill the device. There are none if the user has shaped the batch."""
-    if run.given.keys() & SHAPE_FLAGS or run.env.envs_per_simulator > 1:
+    if run.given.keys() & {*SHAPE_FLAGS, "gradient_steps"} or run.env.envs_per_simulator > 1:
         return []
     return (
         _in_as_many_steps(run) if run.env.is_hosted or run.keeps_steps else _in_as_many_updates(run)
@@ -48,7 +48,7 @@ def _in_as_many_updates(run: Run) -> list[Choice]:
     values, has_replay = run.values, "gradient_steps" in run.values
     limits = [_room(run, _MOST_ENVS), _MOST_WITH_REPLAY if has_replay else math.inf]
     limits.append(run.given.get("total_steps", math.inf) / values["total_steps"])
-    if (factor := _power_of_two(min(limits))) == 1 or "gradient_steps" in run.given:
+    if (factor := _power_of_two(min(limits))) == 1:
         return []
     names = [name for name in ("num_envs", "minibatch_size", *_IN_ENV_STEPS) if name in values]
     larger = {name: factor * values[name] for name in names}

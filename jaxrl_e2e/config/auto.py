@@ -1,24 +1,23 @@
 """`--preset=auto`: settings from what an env is like, each with its reason.
 
-The rules see the spaces, the time limit and where the env steps. They never see its name. Whatever
-can be found out while training, such as the scale of rewards or the weight of the entropy bonus, is
-left to a mechanism that adapts. `benchmarks/cases/suite.py` measures the result.
+Whatever can be found out while training, such as the scale of rewards or the weight of the entropy
+bonus, is left to a mechanism that adapts. `benchmarks/cases/suite.py` measures the result.
 """
 
+import math
 from collections.abc import Callable, Iterator
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 from jaxrl_e2e.agents import registry as agents
 from jaxrl_e2e.agents.base import Agent
-from jaxrl_e2e.core import spaces
-from jaxrl_e2e.core.program_env import ProgramEnv
+from jaxrl_e2e.config.task import Task
 from jaxrl_e2e.core.settings import Values
-from jaxrl_e2e.networks import images, torsos
 from jaxrl_e2e.program.learning.optimizers import ADAM_BESIDE_MUON
 
-_SHORTEST_HORIZON, _LONGEST_HORIZON = 20, 2000
+_SHORTEST_HORIZON, _HORIZON_FOR_IMAGES, _LONGEST_HORIZON = 20, 100, 2000
 _USUAL_TIME_LIMIT = 500  # For an env that states none.
-_MANY_INPUTS, _COSTLY_INPUTS, _MANY_CONTROLS = 48, 256, 3
+_MANY_INPUTS = 48  # For which layers are wider.
+_COSTLY_INPUTS = 256  # Beyond so many the first layer is most of the cost, so it stays narrow.
 
 
 class Choice(NamedTuple):
@@ -28,78 +27,39 @@ class Choice(NamedTuple):
     values: Values
 
 
-class Task(NamedTuple):
-    """All that the rules know of a run.
-
-    Attributes:
-        sees: "vector" if the observation has no image; "planes" for small images of only 0 and 1;
-            "grid" for other small images; "pixels" for large ones.
-        inputs: The numbers in an observation.
-        controls: The real numbers in an action.
-        time_limit: The env's, if it states one.
-        is_hosted: Whether the env steps on the host, where a step costs far more.
-        starts_trained: Whether the first weights come from `--init_from`.
-    """
-
-    sees: Literal["vector", "planes", "grid", "pixels"]
-    inputs: int
-    controls: int
-    time_limit: int | None
-    is_hosted: bool
-    starts_trained: bool
-
-    @classmethod
-    def of(cls, env: ProgramEnv, starts_trained: bool) -> "Task":
-        space, actions = env.observation_space, env.action_space
-        pictures = [part for part in spaces.leaves(space) if images.is_image(part)]
-        are_planes = all(isinstance(part, spaces.Box) and part.is_boolean for part in pictures)
-        box = actions.box if isinstance(actions, spaces.Composite) else actions
-        network = torsos.fitting_network(space)
-        return cls(
-            sees="vector"
-            if not pictures
-            else "pixels"
-            if network == "nature"
-            else "planes"
-            if are_planes
-            else "grid",
-            inputs=spaces.size(space),
-            controls=box.size if isinstance(box, spaces.Box) else 0,
-            time_limit=env.time_limit,
-            is_hosted=env.is_hosted,
-            starts_trained=starts_trained,
-        )
-
-    @property
-    def is_large(self) -> bool:
-        return self.controls >= _MANY_CONTROLS
+def because(reason: str, **values: object) -> Choice:
+    return Choice(reason, values)
 
 
-def choices(cls: type[Agent], task: Task, given: Values) -> list[Choice]:
-    """The settings of a built-in agent, or of a subclass of one.
-
-    Args:
-        cls: The agent.
-        task: What it is to learn.
-        given: The user's flags, some of which change what suits the others.
-    """
-    chosen = [_normalisers(task), *_RULES[agents.base_of(cls)](task)]
-    left_out = {"entropy_target"} if "entropy_coef" in given else set()
-    if agents.has_own_network(cls):  # These rely on the built-in agent's noise, record and groups.
-        left_out |= {"entropy_target", "noise_hold", "critic_warmup", "initial_std"}
-    if task.starts_trained:
-        left_out |= {"entropy_target", "noise_hold"}
+def choices(cls: type[Agent], task: Task) -> list[Choice]:
+    """The settings of a built-in agent, or of a subclass of one."""
+    chosen, unfit = [_normalisers(task), *_RULES[agents.base_of(cls)](task)], _unfit(cls, task)
     chosen = [
-        Choice(why, {n: values[n] for n in values if n not in left_out}) for why, values in chosen
+        Choice(reason, {name: x for name, x in values.items() if name not in unfit})
+        for reason, values in chosen
+        if values.keys() - unfit
     ]
-    if given.get("optimizer") == "muon":
-        chosen.append(_for_muon(merged(chosen)))
-    return chosen
+    return [*chosen, _for_muon(merged(chosen))] if task.given.get("optimizer") == "muon" else chosen
 
 
 def merged(chosen: list[Choice]) -> Values:
     """Their values, where a later choice wins."""
     return {name: x for choice in chosen for name, x in choice.values.items()}
+
+
+def _unfit(cls: type[Agent], task: Task) -> set[str]:
+    """The settings that would work against the user's flags or code."""
+    unfit, given = set(), task.given
+    if "entropy_coef" in given:
+        unfit |= {"entropy_target"}
+    if task.starts_trained:
+        unfit |= {"entropy_target", "noise_hold"}
+    if agents.has_own_network(cls):  # These rely on the built-in agent's noise, record and weights.
+        unfit |= {"entropy_target", "noise_hold", "critic_warmup", "initial_std", "num_atoms"}
+    has_own_loss = cls.loss is not agents.AGENTS[agents.base_of(cls)].loss
+    if has_own_loss or given.get("huber_delta") or not given.get("normalize_reward", True):
+        unfit |= {"num_atoms"}
+    return unfit
 
 
 # ---- For every agent
@@ -111,19 +71,32 @@ def _normalisers(task: Task) -> Choice:
     return Choice("so that the env's units do not matter", values)
 
 
-def _discount(task: Task, share: float = 1.0) -> Choice:
+def _steps(task: Task, vector: int, grid: int, planes: int) -> Choice:
+    """The length of a run, given that for each kind of observation."""
+    if task.sees == "vector" and task.is_large:
+        return because(f"{task.controls} controls take longer to learn", total_steps=2 * vector)
+    if task.sees == "vector":
+        return because("a small task", total_steps=vector)
+    if task.sees == "planes" and not task.is_hosted:
+        return because("planes of 0 and 1 are cheap to step and to read", total_steps=planes)
+    return because("images take longer to learn from", total_steps=grid)
+
+
+def _discount(task: Task, share: float) -> Choice:
     """A horizon of this share of an episode."""
-    horizon = share * (task.time_limit or _USUAL_TIME_LIMIT)
+    limit = task.time_limit
+    horizon = share * (limit or _USUAL_TIME_LIMIT)
+    why = f"episodes last up to {limit:,}" if limit else "no time limit is known"
+    if task.sees != "vector" and horizon > _HORIZON_FOR_IMAGES:
+        horizon, why = _HORIZON_FOR_IMAGES, "more is hard to learn from images"
     horizon = min(max(horizon, _SHORTEST_HORIZON), _LONGEST_HORIZON)
-    limit = (
-        f"episodes last up to {task.time_limit:,}" if task.time_limit else "no time limit is known"
-    )
-    gamma = 1 - float(f"{1 / horizon:.2g}")
-    return Choice(f"looks {horizon:,.0f} steps ahead, as {limit}", {"gamma": round(gamma, 6)})
+    gamma = round(1 - float(f"{1 / horizon:.2g}"), 6)
+    return because(f"looks {horizon:,.0f} steps ahead, as {why}", gamma=gamma)
 
 
-def _held_noise() -> Choice:
-    return Choice("noise that is held for a while explores further", {"noise_hold": 32.0})
+def _width(task: Task) -> Iterator[Choice]:
+    if task.sees == "vector" and _MANY_INPUTS < task.inputs <= _COSTLY_INPUTS:
+        yield because(f"an observation has {task.inputs} numbers", hidden_sizes=(128, 128))
 
 
 def _for_muon(values: Values) -> Choice:
@@ -132,156 +105,198 @@ def _for_muon(values: Values) -> Choice:
     return Choice("Muon's steps are smaller than Adam's", rates)
 
 
-def _width(task: Task) -> Iterator[Choice]:
-    """With more inputs than this, the first layer is most of the cost, and stays narrow."""
-    if task.sees == "vector" and _MANY_INPUTS < task.inputs <= _COSTLY_INPUTS:
-        yield Choice(f"an observation has {task.inputs:,} numbers", {"hidden_sizes": (128, 128)})
-
-
-def _dense_for_planes() -> Choice:
-    values = dict(network="mlp", activation="relu", layer_norm=True)
-    return Choice("dense layers read planes of 0 and 1 far faster than convolutions", values)
-
-
-def _steps(task: Task, vector: int, grid: int, planes: int) -> Choice:
-    """The length of a run, given that for each kind of observation."""
-    if task.sees == "vector":
-        size = "large" if task.is_large else "small"
-        return Choice(f"a {size} task", {"total_steps": vector * (2 if task.is_large else 1)})
-    if task.sees == "planes" and not task.is_hosted:
-        return Choice("a board of planes is cheap to step and to read", {"total_steps": planes})
-    return Choice("images take longer to learn from", {"total_steps": grid})
+_HELD_NOISE = because("noise that is held for a while explores further", noise_hold=32.0)
+_DENSE_FOR_PLANES = because(
+    "dense layers read planes far faster than convolutions",
+    network="mlp",
+    activation="relu",
+    layer_norm=True,
+)
 
 
 # ---- On-policy
 
 
-def _policy_gradient(task: Task) -> Iterator[Choice]:
-    yield _discount(task)
-    yield _held_noise()
-    yield Choice("the entropy bonus follows a falling target", {"entropy_target": 0.7})
-    yield from _width(task)
-    if task.sees == "planes":
-        yield _dense_for_planes()
-    if task.sees in ("vector", "planes") and task.inputs > _COSTLY_INPUTS:
-        yield Choice("one torso costs half as much as two", {"shared_torso": True})
-
-
-def _keeping_policy(task: Task, warmup: int, learning_rate: float) -> Choice:
-    values = dict(critic_warmup=warmup, learning_rate=learning_rate, entropy_coef=0.0)
-    values |= {"initial_std": 0.2} if task.controls else {}
-    return Choice("the policy starts trained, so the critic catches up first", values)
-
-
 def _ppo(task: Task) -> Iterator[Choice]:
     yield _steps(task, vector=500_000, grid=2_000_000, planes=10_000_000)
     if task.sees == "pixels":
-        shape = dict(num_envs=16, rollout_length=128, num_minibatches=8, learning_rate=2.5e-4)
-        yield Choice("a large network takes small steps", shape)
-    elif task.sees == "planes" and not task.is_hosted:
-        shape = dict(num_envs=64, rollout_length=128, num_epochs=2, num_minibatches=8)
-        shape |= dict(learning_rate=5e-3, gae_lambda=0.8)
-        yield Choice("a long run takes large batches, and few passes over each", shape)
+        yield because(
+            "a large network takes small steps",
+            num_envs=16,
+            rollout_length=128,
+            num_minibatches=8,
+            learning_rate=2.5e-4,
+        )
     elif task.is_hosted:
-        shape = dict(num_envs=16, rollout_length=128, num_epochs=10, num_minibatches=8)
-        yield Choice(
-            "steps on the host are costly, so each is used more", shape | {"learning_rate": 6e-4}
+        yield because(
+            "steps on the host are costly, so each is used more",
+            num_envs=16,
+            rollout_length=128,
+            num_epochs=10,
+            num_minibatches=8,
+            learning_rate=6e-4,
+        )
+    elif task.sees == "planes":
+        yield because(
+            "a long run takes large batches, and few passes over each",
+            num_envs=64,
+            rollout_length=128,
+            num_epochs=2,
+            num_minibatches=8,
+        )
+        yield because(
+            "a high rate, held in check by a narrow clip",
+            learning_rate=5e-3,
+            clip_epsilon=0.1,
+            value_coef=0.25,
+            gae_lambda=0.8,
         )
     else:
-        shape = dict(num_envs=32, rollout_length=64, num_epochs=4, num_minibatches=8)
-        yield Choice("steps on the device are cheap", shape | {"learning_rate": 1e-3})
+        yield because(
+            "steps on the device are cheap",
+            num_envs=32,
+            rollout_length=64,
+            num_epochs=4,
+            num_minibatches=8,
+            learning_rate=1e-3,
+        )
+        if task.length(usual=500_000) <= 200_000:
+            yield because("a short run uses each step more", num_epochs=10)
+    yield _discount(task, share=1)
     yield from _policy_gradient(task)
-    if task.starts_trained:
-        yield _keeping_policy(task, warmup=320, learning_rate=2e-4)
 
 
 def _impala(task: Task) -> Iterator[Choice]:
     yield _steps(task, vector=2_000_000, grid=5_000_000, planes=10_000_000)
-    shape = dict(num_envs=16, rollout_length=32, num_minibatches=2, gae_lambda=0.95)
-    shape |= dict(learning_rate=4e-4 if task.sees == "pixels" else 1.5e-3, entropy_coef=0.003)
-    yield Choice("one pass over each rollout, so rollouts are small", shape)
+    yield because(
+        "one pass over each rollout, so rollouts are small",
+        num_envs=16,
+        rollout_length=32,
+        num_minibatches=2,
+        gae_lambda=0.95,
+        learning_rate=4e-4 if task.sees == "pixels" else 1.5e-3,
+        entropy_coef=0.003,
+    )
+    yield _discount(task, share=0.25)
     yield from _policy_gradient(task)
+
+
+def _policy_gradient(task: Task) -> Iterator[Choice]:
+    yield _HELD_NOISE
+    target = 0.9 if task.sees == "vector" else 0.7
+    yield because("the entropy bonus follows a falling target", entropy_target=target)
+    yield from _width(task)
+    if task.sees == "planes":
+        yield _DENSE_FOR_PLANES
+    if task.sees in ("vector", "planes") and task.inputs > _COSTLY_INPUTS:
+        yield because("one torso costs half as much as two", shared_torso=True)
     if task.starts_trained:
-        yield _keeping_policy(task, warmup=320, learning_rate=2e-4)
+        yield because(
+            "the policy starts trained, so the critic catches up first", critic_warmup=320
+        )
+        yield because("small steps keep what it has learned", learning_rate=2e-4, entropy_coef=0.0)
+    if task.starts_trained and task.controls:
+        yield because("a clone bears little noise", initial_std=0.2)
 
 
 def _pqn(task: Task) -> Iterator[Choice]:
     yield _steps(task, vector=1_000_000, grid=5_000_000, planes=10_000_000)
     if task.sees == "vector":
-        shape = dict(num_envs=32, rollout_length=32, num_epochs=4, num_minibatches=8)
-        yield Choice(
-            "small batches suit a small network", shape | dict(learning_rate=1e-3, q_lambda=0.9)
+        yield because(
+            "small batches suit a small network",
+            num_envs=32,
+            rollout_length=32,
+            num_epochs=4,
+            num_minibatches=8,
+            learning_rate=1e-3,
+            q_lambda=0.9,
         )
-        yield Choice(
-            "steps shrink with the errors, so a solved task stays solved",
-            {"optimizer_epsilon": 3e-3},
-        )
+        yield because("steps shrink with the errors, so it does not forget", optimizer_epsilon=3e-3)
     else:
-        shape = dict(num_envs=128, rollout_length=32, num_epochs=2, num_minibatches=32)
-        yield Choice("many envs stand in for a replay", shape | {"learning_rate": 5e-4})
-    yield Choice("random actions become rare early", dict(epsilon_end=0.02, epsilon_fraction=0.2))
+        yield because(
+            "many envs stand in for a replay",
+            num_envs=128,
+            rollout_length=32,
+            num_epochs=2,
+            num_minibatches=32,
+            learning_rate=5e-4,
+        )
+    yield because("random actions become rare early", epsilon_end=0.02, epsilon_fraction=0.2)
     yield _discount(task, share=0.5)
-    yield _held_noise()
+    yield _HELD_NOISE
     yield from _width(task)
 
 
 # ---- Off-policy
 
 
-def _sac(task: Task) -> Iterator[Choice]:
-    yield _steps(task, vector=100_000, grid=500_000, planes=1_000_000)
-    shape = dict(num_envs=4, rollout_length=32, minibatch_size=128, warmup_steps=5000)
-    if task.is_hosted:
-        yield Choice(
-            "steps on the host are costly, so each is used more", shape | {"gradient_steps": 0.5}
-        )
+def _off_policy(task: Task, steps: Choice, num_envs: int, ratio: float) -> Iterator[Choice]:
+    """`ratio` is the gradient steps per env step in a run of the usual length."""
+    yield steps
+    usual = steps.values["total_steps"]
+    length = task.length(usual)
+    yield because(
+        "rollouts long enough to hold noise in",
+        num_envs=num_envs,
+        rollout_length=32,
+        minibatch_size=128,
+    )
+    yield because("random play fills the replay", warmup_steps=min(max(length // 20, 1000), 5000))
+    if (shorter := 2 ** min(int(math.log2(max(usual / length, 1))), 3)) > 1:
+        yield because("a short run uses each step more", gradient_steps=min(shorter * ratio, 1.0))
     else:
-        yield Choice("steps on the device are cheap", shape | {"gradient_steps": 0.125})
-    critics = dict(num_atoms=51, n_step=3, actor_period=2, tau=0.01)
-    yield Choice("critics learn distributions of 3-step returns", critics)
-    rates = dict(learning_rate=1.5e-3, critic_learning_rate=1.5e-3, lr_schedule="linear")
-    if task.sees == "vector":
-        network = dict(network="residual", hidden_sizes=(64,), project_weights=True)
-        yield Choice("normalised residual blocks bear a high rate", network | rates)
-        if task.is_large:
-            yield Choice("a large task needs wider critics", {"critic_sizes": (128,)})
-    else:
-        yield Choice(
-            "convolutions take small steps",
-            dict(critic_learning_rate=3e-4, layer_norm=True, replay_size=100_000),
-        )
-    entropy = dict(initial_temperature=0.01, temperature_learning_rate=1e-3)
-    entropy |= {"entropy_per_dim": -0.5} if task.controls else {"entropy_fraction": 0.5}
-    yield Choice("the temperature starts at the scale of normalised rewards", entropy)
+        where = "on the host" if task.is_hosted else "on the device"
+        yield because(f"what a step {where} is worth", gradient_steps=ratio)
+    if task.sees != "vector":
+        yield because("images are costly to keep", replay_size=200_000)
+    yield because("a distribution is easier to learn than its mean", num_atoms=51)
     yield _discount(task, share=0.2)
-    yield _held_noise()
-    if task.starts_trained:
-        yield Choice(
-            "the policy starts trained, so the critics catch up first", {"critic_warmup": 2000}
+    yield _HELD_NOISE
+
+
+def _sac(task: Task) -> Iterator[Choice]:
+    steps = _steps(task, vector=100_000, grid=500_000, planes=1_000_000)
+    yield from _off_policy(task, steps, num_envs=4, ratio=0.5 if task.is_hosted else 0.125)
+    yield because("critics learn fast, and lead the actor", n_step=3, tau=0.01, actor_period=2)
+    # Sizes that a user gives are meant for dense layers. A block of that size is far larger.
+    network = task.given.get("network", "mlp" if "hidden_sizes" in task.given else "residual")
+    if task.sees == "vector" and network == "residual":
+        yield because(
+            "normalised residual blocks bear a high rate",
+            network="residual",
+            project_weights=True,
+            learning_rate=1.5e-3,
+            critic_learning_rate=1.5e-3,
+            lr_schedule="linear",
         )
+        if task.is_large and "hidden_sizes" not in task.given:
+            yield because("more controls need wider critics", critic_sizes=(128,))
+    else:
+        rate = 1e-3 if task.sees == "vector" else 3e-4
+        yield because(
+            "plain layers need a lower rate", learning_rate=rate, critic_learning_rate=rate
+        )
+    yield because("rewards are scaled to be small", initial_temperature=0.01)
+    if task.controls:
+        yield because("a little more noise than is usual", entropy_per_dim=-0.5)
+    if task.starts_trained:
+        yield because("the policy starts trained, so critics catch up first", critic_warmup=2000)
 
 
 def _dqn(task: Task) -> Iterator[Choice]:
-    yield _steps(task, vector=300_000, grid=2_000_000, planes=5_000_000)
-    shape = dict(num_envs=8, rollout_length=32, minibatch_size=128, warmup_steps=5000)
+    steps = _steps(task, vector=300_000, grid=2_000_000, planes=5_000_000)
+    yield from _off_policy(
+        task, steps, num_envs=8, ratio=1 / 16 if task.sees == "vector" else 1 / 64
+    )
+    if task.sees != "pixels":
+        yield because("layer normalisation bears a high rate", layer_norm=True, learning_rate=1e-3)
+    yield because("random actions become rare early", epsilon_end=0.01, epsilon_fraction=0.2)
     if task.sees == "vector":
-        shape |= dict(gradient_steps=0.0625, target_period=100, learning_rate=1e-3)
-        yield Choice("a small network can take many gradient steps", shape)
-    else:
-        shape |= dict(
-            gradient_steps=0.015625, learning_rate=2.5e-4 if task.sees == "pixels" else 1e-3
-        )
-        yield Choice(
-            "images are costly to keep and to learn from", shape | {"replay_size": 200_000}
-        )
-    yield Choice("values are distributions of 3-step returns", dict(num_atoms=51, layer_norm=True))
-    yield Choice("random actions become rare early", dict(epsilon_end=0.01, epsilon_fraction=0.2))
-    yield _discount(task, share=0.2)
-    yield _held_noise()
+        yield because("a small network's target can follow closely", target_period=100)
     yield from _width(task)
     if task.sees == "planes":
-        yield _dense_for_planes()
-        yield Choice("action values need wider layers than a policy", {"hidden_sizes": (128, 128)})
+        yield _DENSE_FOR_PLANES
+        yield because("action values need wider layers than a policy", hidden_sizes=(128, 128))
 
 
 _RULES: dict[str, Callable[[Task], Iterator[Choice]]] = {

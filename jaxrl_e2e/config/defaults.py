@@ -9,6 +9,7 @@ from jaxrl_e2e.config import accelerator, auto, presets
 from jaxrl_e2e.config.auto import Choice
 from jaxrl_e2e.config.config import hyper_of
 from jaxrl_e2e.config.options import Options, env_options, platform_of
+from jaxrl_e2e.config.task import Task
 from jaxrl_e2e.core import settings, spaces
 from jaxrl_e2e.core.settings import Values
 from jaxrl_e2e.envs import registry as envs
@@ -81,13 +82,13 @@ def _for_any_platform(given: Values, cls: type[Agent]) -> Defaults:
         values = presets.load(name)
         return Defaults(name, [Choice("the suite's own", values)], open_env(values, given))
     env = open_env({}, given)
-    task = auto.Task.of(env.scored, starts_trained=bool(given.get("init_from")))
+    chosen = auto.choices(cls, Task.of(env.scored, given))
     if not env.has_turns:
-        return Defaults(presets.AUTO, auto.choices(cls, task, given), env)
+        return Defaults(presets.AUTO, chosen, env)
     if name := _for_self_play(agent, env):
         return Defaults(name, [Choice("for self-play in such a game", presets.load(name))], env)
-    zero_sum = Choice("a win counts the same whenever it comes", {"gamma": 1.0, "noise_hold": 1.0})
-    return Defaults(presets.AUTO, [*auto.choices(cls, task, given), zero_sum], env)
+    zero_sum = auto.because("a win counts the same whenever it comes", gamma=1.0, noise_hold=None)
+    return Defaults(presets.AUTO, [*chosen, zero_sum], env)
 
 
 def _for_self_play(agent: str, env: StandardEnv) -> str | None:

@@ -117,7 +117,7 @@ def resolve(
                 explicit["env"] = envs.full_name(explicit["env"], stored.flags["env"])
             return _build(given, base, explicit, None, stored)
         chosen = defaults.choose(given.inherited | explicit, cls, fills_accelerator)
-        explicit["preset"] = chosen.preset
+        explicit.pop("preset", None)
         base = without_alternatives(chosen.values, explicit)
         config = _build(given, base, explicit, chosen.env, stored)
         return dataclasses.replace(config, choices=chosen.choices)
@@ -200,7 +200,7 @@ def _build(
     code["optimizer"] = agent.optimizer
     arguments = {"env_kwargs": values["env_kwargs"], "env_params": env_params}
     inherited = _unusual(given.inherited, base, given.agent_class)
-    own = {*explicit, *inherited}
+    own = {*explicit, *inherited, "preset"}
     timeline = stored and stored.extended_timeline
     config = Config(
         options=options,

@@ -1,6 +1,5 @@
 """The program that an accelerator gets, run on the CPU; and the defaults that fit a card."""
 
-
 import jax
 import jax.numpy as jnp
 import numpy as np

@@ -92,6 +92,28 @@ def test_an_agent_that_acts_in_its_own_way_gets_nothing_that_relies_on_ours():
     assert (agent.entropy_target, agent.noise_hold) == (None, None)
 
 
+def test_flags_that_suit_plain_critics_get_them():
+    box = Blank(takes=rl.Box(-1, 1, (4,)))
+    sized = config_of(dict(env=box, agent="sac", hidden_sizes="256,256")).agent
+    assert (sized.network, sized.critic_sizes) == ("mlp", None)
+    assert config_of(dict(env=box, agent="sac", normalize_reward=False)).agent.num_atoms == 1
+    assert config_of(dict(env=Blank(), agent="dqn", huber_delta=1)).agent.num_atoms == 1
+
+
+def test_a_shorter_run_keeps_its_gradient_steps():
+    flags = dict(env=Blank(takes=rl.Box(-1, 1, (1,))), agent="sac")
+    usual, short = config_of(flags).flags, config_of(flags | dict(total_steps="25k")).flags
+    assert short["gradient_steps"] * 25_000 == usual["gradient_steps"] * usual["total_steps"]
+    assert short["warmup_steps"] == 1250
+
+
+def test_the_default_gradient_steps_fit_any_batch():
+    flags = dict(env=Blank(), agent="dqn", num_envs=1, rollout_length=5)
+    assert config_of(flags).agent.gradient_steps == 1 / 5
+    with pytest.raises(rl.UsageError, match="whole number"):
+        config_of(flags | dict(gradient_steps=1 / 16))
+
+
 def test_muon_gets_ten_times_adams_rate():
     adam, muon = (config_of(dict(env=Blank(), optimizer=x)).agent for x in ("adam", "muon"))
     assert muon.learning_rate == pytest.approx(10 * adam.learning_rate)

@@ -73,6 +73,11 @@ def test_each_shape_has_its_code_at_any_scale_and_shift(means, expected, scale, 
     assert codes(*means, scale=scale, shift=shift) == expected
 
 
+def test_a_seed_that_has_only_learned_to_idle_is_left_behind():
+    assert codes(LEARNS, 0.5 * LEARNS, LEARNS, idle=-0.5) == []
+    assert codes(LEARNS, 0.5 * LEARNS, LEARNS, idle=0.5) == ["seeds_disagree"]
+
+
 @pytest.mark.parametrize("seeds", [1, 4])
 @pytest.mark.parametrize(("noise", "most"), [(0.3, 1), (2, 2), (3, 15)])
 def test_noise_seldom_raises_an_alarm(noise, most, seeds):

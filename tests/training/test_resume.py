@@ -129,7 +129,7 @@ def test_with_no_good_checkpoint_nothing_starts_over(whole, how):
 @pytest.mark.parametrize(
     ("change", "words"),
     [
-        (dict(gamma=0.5), "--gamma cannot change .* was 0.99, and is now 0.5"),
+        (dict(gamma=0.5), "--gamma cannot change .* was 0.998, and is now 0.5"),
         (dict(hidden_sizes="8x8"), "was 8, and is now 8,8"),
         (dict(total_steps=64), "may only be raised"),
         (dict(agent="impala"), "was ppo, and is now impala"),

@@ -226,7 +226,7 @@ class _Setting:
                 "samples its actions, so first see whether greedy ones do better. Try: "
                 f"{commands.evaluate_greedily()}",
             )
-        elif not self._baselines and can_use_start and not curves.has_risen(self._curves):
+        elif not self._baselines and can_use_start and not curves.has_risen(self._curves, errors=2):
             yield "no_better_than_baseline", f"{score} the untrained policy's. {causes}"
 
     def _beats_greedily(self, baseline: Estimate) -> bool:

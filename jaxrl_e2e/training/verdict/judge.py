@@ -34,7 +34,7 @@ from jaxrl_e2e.training.verdict.commands import Commands
 from jaxrl_e2e.training.verdict.headline import by_setting
 
 FEWEST_STEPS = 50_000  # Of a member. A shorter run would spend over a tenth on one more compile.
-_FEWEST_ENVS, _MOST_ENVS = 8, 256  # That play at once.
+_FEWEST_ENVS, _MOST_ENVS = 4, 256  # That play at once.
 _MOST_UNOPTIMISED_STEPS = 200_000  # Up to so many, optimising takes longer than playing.
 _USUAL_TIME_LIMIT = 1000  # For an env that states none.
 _MOST_EPISODES, _MOST_HOST_EPISODES = 1024, 64  # Of a baseline.
