@@ -79,7 +79,7 @@ class IMPALA(PolicyGradient):
         value_loss = 0.5 * (values[:-1] - target) ** 2
         entropy = policy.entropy()
         loss = policy_loss + self.value_coef * value_loss - self.entropy_coef * entropy
-        return loss, {
+        return loss + self.bounds_penalty(model, logits[:-1]), {
             "policy_loss": policy_loss,
             "value_loss": value_loss,
             "entropy": entropy,

@@ -72,15 +72,16 @@ class OffPolicyAgent(Agent):
                 f"mover's, and {type(self).__name__} bootstraps from it. Use --agent=ppo, or sac "
                 f"with a critic that sees both hands as the observation's {spaces.WORLD_KEY}."
             )
-        assert agent.batch_size is not None
-        steps = self.gradient_steps * agent.batch_size
+        batch_size = agent.batch_size
+        assert batch_size is not None
+        steps = self.gradient_steps * batch_size
         is_whole = abs(steps - round(steps)) <= 1e-6 and round(steps) >= 1
         if not is_whole and "gradient_steps" not in self.given:  # A default yields to the batch.
-            agent = agent.replace(gradient_steps=math.ceil(steps) / agent.batch_size)
+            agent = agent.replace(gradient_steps=math.ceil(steps) / batch_size)
         elif not is_whole:
             raise UsageError(
                 f"--gradient_steps={self.gradient_steps} makes {steps:g} gradient steps in an "
-                f"update of {agent.batch_size} env steps. Choose it or --rollout_length so that "
+                f"update of {batch_size} env steps. Choose it or --rollout_length so that "
                 "this is a whole number."
             )
         if steps * max(size, self.num_envs * env.num_agents) >= 2**30:
@@ -88,8 +89,8 @@ class OffPolicyAgent(Agent):
                 f"--gradient_steps={self.gradient_steps:g} and --minibatch_size={size} make an "
                 "update draw over 2**30 samples. Lower them."
             )
-        if self.replay_size < agent.batch_size:
-            raise UsageError(f"--replay_size must hold an update's {agent.batch_size} env steps.")
+        if self.replay_size < batch_size:
+            raise UsageError(f"--replay_size must hold an update's {batch_size} env steps.")
         return agent
 
     def is_warming_up(self, clock: Clock) -> Array:

@@ -43,6 +43,12 @@ class PolicyGradient(OnPolicyAgent):
         "seventh of that. The bonus has its weight at the target, more below it, and less above.",
         above=0,
     )
+    bounds_coef: float | None = setting(
+        None,
+        "Continuous actions: weight of a penalty on means beyond the bounds, where all samples are "
+        "clipped to the same action and so explore nothing.",
+        low=0,
+    )
     critic_warmup: int = setting(0, "Gradient steps in which only the critic learns.", low=0)
     value_coef: float = setting(0.5, "Weight of half the squared value error.", low=0)
     gae_lambda: float = setting(
@@ -114,6 +120,15 @@ class PolicyGradient(OnPolicyAgent):
         out = model.apply(params, inputs, False) if skips_value else model(params, inputs)
         record = out.logits, None if skips_value else out.value
         return model.head.sample(out.logits, noise), record, out.memory
+
+    def bounds_penalty(self, model: Model, logits: Array) -> Array | float:
+        """The term of the loss that `bounds_coef` weights.
+
+        Args:
+            model: The member's network.
+            logits: [L, B, ...] The policy's.
+        """
+        return 0.0 if self.bounds_coef is None else self.bounds_coef * model.head.overshoot(logits)
 
     def behaviour_policy(
         self, model: Model, params: Params, trajectory: Trajectory

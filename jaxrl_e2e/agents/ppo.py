@@ -98,7 +98,8 @@ class PPO(PolicyGradient):
         return self.make_minibatches(batch, shard), returns.explained_variance(variance)
 
     def loss(self, model: Model, params: Params, batch: Batch) -> tuple[Array, Diagnostics]:
-        policy, value = model.policy_and_value(params, batch.inputs)
+        logits, value = model(params, batch.inputs)[:2]
+        policy = model.head.distribution(logits)
         log_ratio = policy.log_prob(batch.action) - batch.log_prob
         ratio = jnp.exp(jnp.where(batch.valid, log_ratio, 0.0))
         clipped = jnp.clip(ratio, 1 - self.clip_epsilon, 1 + self.clip_epsilon)
@@ -111,7 +112,7 @@ class PPO(PolicyGradient):
             value_loss = jnp.maximum(value_loss, 0.5 * (near - batch.target) ** 2)
         entropy = policy.entropy()
         loss = policy_loss + self.value_coef * value_loss - self.entropy_coef * entropy  # Eq. 9.
-        return loss, {
+        return loss + self.bounds_penalty(model, logits), {
             "policy_loss": policy_loss,
             "value_loss": value_loss,
             "entropy": entropy,

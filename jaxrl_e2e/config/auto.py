@@ -185,6 +185,8 @@ def _policy_gradient(task: Task) -> Iterator[Choice]:
     yield _HELD_NOISE
     target = 0.9 if task.sees == "vector" else 0.7
     yield because("the entropy bonus follows a falling target", entropy_target=target)
+    if task.controls:
+        yield because("a mean far beyond the bounds would stop exploring", bounds_coef=0.1)
     yield from _width(task)
     if task.sees == "planes":
         yield _DENSE_FOR_PLANES

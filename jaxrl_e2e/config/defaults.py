@@ -85,8 +85,8 @@ def _for_any_platform(given: Values, cls: type[Agent]) -> Defaults:
     chosen = auto.choices(cls, Task.of(env.scored, given))
     if not env.has_turns:
         return Defaults(presets.AUTO, chosen, env)
-    if name := _for_self_play(agent, env):
-        return Defaults(name, [Choice("for self-play in such a game", presets.load(name))], env)
+    if game := _for_self_play(agent, env):
+        return Defaults(game, [Choice("for self-play in such a game", presets.load(game))], env)
     zero_sum = auto.because("a win counts the same whenever it comes", gamma=1.0, noise_hold=None)
     return Defaults(presets.AUTO, [*chosen, zero_sum], env)
 

@@ -66,6 +66,9 @@ class DiscreteHead:
         uniform = jnp.where(logits > ILLEGAL, 0.0, ILLEGAL)
         return self.distribution(logits).entropy(), self.distribution(uniform).entropy()
 
+    def overshoot(self, logits: Array) -> Array | float:
+        return 0.0
+
     def noise(self, key: Array, length: int) -> Array:
         return jax.random.gumbel(key, (length, *self._shape), jnp.float32)
 
@@ -116,6 +119,11 @@ class BoxHead:
         """[...] How random the policy is, and random play: here, their standard deviations."""
         deviation = jnp.exp(logits[..., 1, :].mean(-1))
         return deviation, jnp.ones_like(deviation)
+
+    def overshoot(self, logits: Array) -> Array | float:
+        """[...] The squared distance from the mean action to its bounds, if it lies beyond them."""
+        beyond = nn.relu(abs(logits[..., 0, :]) - 1)
+        return (self.space.bounded.ravel() * beyond**2).sum(-1)
 
     def noise(self, key: Array, length: int) -> Array:
         return jax.random.normal(key, (length, self.size), jnp.float32)
@@ -186,7 +194,11 @@ class CompositeHead:
         """[...] How random the policy is, and random play, as sums over the heads."""
         pairs = zip(self._heads, self._logits_of(logits), strict=True)
         policy, uniform = zip(*(head.randomness(x) for head, x in pairs), strict=True)
-        return sum(policy), sum(uniform)
+        return jnp.stack(policy).sum(0), jnp.stack(uniform).sum(0)
+
+    def overshoot(self, logits: Array) -> Array | float:
+        pairs = zip(self._heads, self._logits_of(logits), strict=True)
+        return sum(head.overshoot(x) for head, x in pairs)
 
     def noise(self, key: Array, length: int) -> Array:
         pairs = zip(self._heads, jax.random.split(key, len(self._heads)), strict=True)

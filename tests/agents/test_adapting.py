@@ -67,6 +67,12 @@ def test_the_entropy_target_counts_only_legal_actions():
     assert found == pytest.approx(0.01 * 0.7**4, rel=1e-4)
 
 
+def test_only_means_beyond_their_bounds_are_penalised():
+    box = rl.Box(np.array([0, 0, 0, -np.inf]), np.array([8, 8, 8, np.inf]))
+    logits = jnp.array([[1.5, -3.0, 0.9, 7.0], [0.0, 0.0, 5.0, 0.0]])  # Means, and log spreads.
+    assert head_for(box).overshoot(logits) == 0.5**2 + 2**2
+
+
 @pytest.mark.slow
 def test_the_entropy_follows_its_target_and_the_stored_weight_stays():
     flags = dict(entropy_target=[0.3, 0.9], schedule_steps="1M", total_steps="40k", run_dir="r")

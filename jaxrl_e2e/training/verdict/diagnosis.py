@@ -18,6 +18,7 @@ from jaxrl_e2e.training.verdict.curves import FEWEST_POINTS, Curve, Estimate
 from jaxrl_e2e.training.verdict.headline import best_setting, by_setting
 
 _GREEDY, _LENGTH = "eval_return", "episode_length"
+_FEWEST_ENDS = 5  # Log points with episodes, for the ends of two curves to be compared.
 _EXPLORATION = "epsilon", "entropy_coef"
 COLUMNS = "member", "step", "episodes", RETURN, PER_STEP, RATING, _GREEDY, _LENGTH, *_EXPLORATION
 
@@ -123,9 +124,9 @@ class _Setting:
         if failures:
             yield from self._fault_of_env(has_reward=failures[-1][0] != "no_reward_seen")
         yield from failures + collapse
-        if self._has_shape and self._evidence.is_finished and not collapse:
+        if self._evidence.is_finished and not collapse:
             yield from () if failures else self._seeds_disagree()
-            yield from self._still_improving()
+            yield from self._still_improving() if self._has_shape else ()
 
     # ---- The data
 
@@ -250,6 +251,8 @@ class _Setting:
             )
 
     def _seeds_disagree(self) -> Iterator[tuple[str, str]]:
+        if min(map(len, self._curves), default=0) < _FEWEST_ENDS or self._has_curriculum:
+            return
         behind = curves.left_behind(self._curves, *map(self._baselines.get, (RANDOM, IDLE)))
         if len(behind) > len(self._seeds) / 10:
             ends = [curve.end.mean for curve in self._curves]
