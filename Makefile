@@ -14,7 +14,7 @@ test: lint
 	$(BIN)/pytest -q -n 2 --dist worksteal -m 'not slow'
 
 test-slow: $(VENV)/.installed-dev
-	$(ISOLATED) $(BIN)/pytest -q -n 2 --dist worksteal -m 'slow and not cloud and not pythons and not long'
+	$(ISOLATED) $(BIN)/pytest -q -n 2 --dist worksteal -m 'slow and not cloud and not pythons and not long' $(ONLY)
 
 test-long: $(VENV)/.installed-dev
 	$(ISOLATED) $(BIN)/pytest -q -n 2 --dist worksteal -m long

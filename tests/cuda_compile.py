@@ -12,7 +12,10 @@ from jaxrl_e2e.training import build
 
 # The most launches in an update. They move a little with the version of JAX.
 BUDGETS = {
-    "playground": (dict(env="playground/CartpoleBalance", target="h100"), 10_000),
+    "playground": (
+        dict(env="playground/CartpoleBalance", preset="ppo_playground_accelerator", target="h100"),
+        10_000,
+    ),
     "cartpole": (dict(env="CartPole-v1", preset="ppo_classic", target="h100"), 1200),
     "breakout": (
         dict(env="Breakout-MinAtar", preset="ppo_minatar", num_seeds=256, target="h100"),
@@ -22,10 +25,10 @@ BUDGETS = {
         dict(env="CartPole-v1", preset="ppo_accelerator", mesh="1x8", target="h100:8"),
         1700,
     ),
-    "sac": (dict(env="Pendulum-v1", agent="sac", target="a100"), 2400),
-    "pqn": (dict(env=probe("Maze"), agent="pqn", memory="gru", target="h100"), 46_000),
+    "sac": (dict(env="Pendulum-v1", preset="sac_continuous", target="a100"), 2400),
+    "pqn": (dict(env=probe("Maze"), preset="pqn_classic", memory="gru", target="h100"), 46_000),
     "atari": (dict(preset="sebulba", network="nature", target="a100:4"), 9100),
-    "dqn": (dict(env="CartPole-v1", agent="dqn", target="h100"), 560),
+    "dqn": (dict(env="CartPole-v1", preset="dqn_classic", target="h100"), 560),
 }
 
 
@@ -50,7 +53,7 @@ def test_init_training_and_evaluation_compile_within_their_launches(name, capsys
 
 @pytest.mark.parametrize("flags", [{}, dict(n_step=1, num_seeds=2, mesh="1x2", target="h100:2")])
 def test_an_update_makes_no_copy_of_the_replay(flags):
-    flags = dict(env="CartPole-v1", agent="dqn", replay_size="4M", target="h100") | flags
+    flags = dict(env="CartPole-v1", preset="dqn_classic", replay_size="4M", target="h100") | flags
     program = build.program(config_of(flags | dict(dry_run=True)), targets.devices(flags["target"]))
     memory = program.trace_chunk().lower().compile().memory_analysis()
     assert memory.temp_size_in_bytes < 0.02 * memory.argument_size_in_bytes

@@ -14,7 +14,8 @@ def main():
     with tempfile.TemporaryDirectory() as folder:
 
         def train(name, **flags):
-            return rl.train("Pendulum-v1", run_dir=f"{folder}/{name}", quiet=True, **flags)
+            flags |= dict(preset="ppo_continuous", run_dir=f"{folder}/{name}", quiet=True)
+            return rl.train("Pendulum-v1", **flags)
 
         for name, mass in {"one mass": 1.0, "random masses": "uniform(0.6,1.6)"}.items():
             run = train(name, env_params={"m": mass}, num_seeds=4, total_steps="300k")

@@ -8,7 +8,7 @@ import jaxrl_e2e as rl
 from jaxrl_e2e.experiments import evolve
 
 FLAGS = ["--env=Acrobot-v1", "--total_steps=100k", "--population=8", "--quiet"]
-FLAGS += ["--learning_rate=loguniform(1e-7,1e-1)"]
+FLAGS += ["--preset=ppo_classic", "--learning_rate=loguniform(1e-7,1e-1)"]
 WAYS = {"left alone": "--generations=1", "select": "--merge=select", "average": "--merge=average"}
 
 

@@ -1,4 +1,4 @@
-"""Train from the shipped presets, and print the table of scores in docs/benchmarks.md.
+"""Train from the named presets, and print the table of scores in docs/benchmarks.md.
 
     python benchmarks/run.py scores [NAME ...]
 
@@ -18,31 +18,38 @@ from jaxrl_e2e.system.formatting import count, number
 
 EXAMPLES = Path(__file__).absolute().parents[2] / "examples"
 ORBITS = EXAMPLES / "constellation"
-DEEP_SEA = dict(env="DeepSea-bsuite", env_kwargs={"size": 20}, total_steps="600k", num_seeds=8)
+DEEP_SEA = dict(env="DeepSea-bsuite", env_kwargs={"size": 20}, preset="ppo_classic")
+DEEP_SEA |= dict(total_steps="600k", num_seeds=8)
 RUNS = {
-    "ppo_cartpole": dict(env="CartPole-v1", num_seeds=16),
-    "ppo_acrobot": dict(env="Acrobot-v1", num_seeds=16),
-    "ppo_mountaincar": dict(env="MountainCar-v0", num_seeds=16, total_steps="1M"),
-    "ppo_pendulum": dict(env="Pendulum-v1", num_seeds=16),
+    "ppo_cartpole": dict(env="CartPole-v1", preset="ppo_classic", num_seeds=16),
+    "ppo_acrobot": dict(env="Acrobot-v1", preset="ppo_classic", num_seeds=16),
+    "ppo_mountaincar": dict(
+        env="MountainCar-v0", preset="ppo_classic", num_seeds=16, total_steps="1M"
+    ),
+    "ppo_pendulum": dict(env="Pendulum-v1", preset="ppo_continuous", num_seeds=16),
     "ppo_asterix": dict(preset="ppo_asterix", num_seeds=16),
-    "ppo_breakout": dict(env="Breakout-MinAtar", num_seeds=16),
-    "ppo_freeway": dict(env="Freeway-MinAtar", num_seeds=6),
+    "ppo_breakout": dict(env="Breakout-MinAtar", preset="ppo_minatar_breakout", num_seeds=16),
+    "ppo_freeway": dict(env="Freeway-MinAtar", preset="ppo_minatar", num_seeds=6),
     "ppo_spaceinvaders": dict(preset="ppo_spaceinvaders", num_seeds=16),
-    "ppo_halfcheetah": dict(env="envpool/HalfCheetah-v4", num_seeds=6),
-    "ppo_hopper": dict(env="envpool/Hopper-v4", num_seeds=6),
-    "ppo_pgx_breakout": dict(env="pgx/minatar-breakout", num_seeds=4),
+    "ppo_halfcheetah": dict(env="envpool/HalfCheetah-v4", preset="ppo_halfcheetah", num_seeds=6),
+    "ppo_hopper": dict(env="envpool/Hopper-v4", preset="ppo_mujoco", num_seeds=6),
+    "ppo_pgx_breakout": dict(
+        env="pgx/minatar-breakout", preset="ppo_minatar_breakout", num_seeds=4
+    ),
     "ppo_craftax": dict(env="craftax/Craftax-Symbolic-v1"),
     "ppo_craftax_classic": dict(env="craftax/Craftax-Classic-Symbolic-v1"),
-    "impala_cartpole": dict(env="CartPole-v1", agent="impala", num_seeds=16),
+    "impala_cartpole": dict(env="CartPole-v1", preset="impala_classic", num_seeds=16),
     "impala_pong": dict(preset="impala_pong"),
-    "sac_pendulum": dict(env="Pendulum-v1", agent="sac", num_seeds=4),
-    "sac_cartpole": dict(env="CartPole-v1", agent="sac", num_seeds=4),
-    "sac_halfcheetah": dict(env="envpool/HalfCheetah-v4", agent="sac", total_steps="200k"),
-    "pqn_cartpole": dict(env="CartPole-v1", agent="pqn", num_seeds=16),
-    "pqn_breakout": dict(env="Breakout-MinAtar", agent="pqn"),
-    "dqn_cartpole": dict(env="CartPole-v1", agent="dqn", num_seeds=16, total_steps="200k"),
-    "dqn_breakout": dict(env="Breakout-MinAtar", agent="dqn", total_steps="5M"),
-    "sac_walker": dict(env="envpool/Walker2d-v4", agent="sac", total_steps="100k", num_seeds=3),
+    "sac_pendulum": dict(env="Pendulum-v1", preset="sac_continuous", num_seeds=4),
+    "sac_cartpole": dict(env="CartPole-v1", preset="sac_classic", num_seeds=4),
+    "sac_halfcheetah": dict(env="envpool/HalfCheetah-v4", preset="sac_mujoco", total_steps="200k"),
+    "pqn_cartpole": dict(env="CartPole-v1", preset="pqn_classic", num_seeds=16),
+    "pqn_breakout": dict(env="Breakout-MinAtar", preset="pqn_grid"),
+    "dqn_cartpole": dict(env="CartPole-v1", preset="dqn_classic", num_seeds=16, total_steps="200k"),
+    "dqn_breakout": dict(env="Breakout-MinAtar", preset="dqn_grid", total_steps="5M"),
+    "sac_walker": dict(
+        env="envpool/Walker2d-v4", preset="sac_mujoco", total_steps="100k", num_seeds=3
+    ),
     "sac_modern_walker": dict(
         env="envpool/Walker2d-v4", preset="sac_modern", total_steps="100k", num_seeds=3
     ),
@@ -54,18 +61,31 @@ RUNS = {
     "ppo_deepsea": DEEP_SEA | dict(normalize_obs=False, normalize_reward=False, total_steps="300k"),
     "ppo_cartpole_balance": dict(env="playground/CartpoleBalance", num_seeds=4),
     "ppo_go1": dict(env="envpool/Go1JoystickFlatTerrain-v1", total_steps="1M"),
-    "ppo_cartpole_bfloat16": dict(env="CartPole-v1", num_seeds=8, precision="bfloat16"),
+    "ppo_cartpole_bfloat16": dict(
+        env="CartPole-v1", preset="ppo_classic", num_seeds=8, precision="bfloat16"
+    ),
     "ppo_breakout_bfloat16": dict(
         env="Breakout-MinAtar", preset="ppo_minatar", num_seeds=6, precision="bfloat16"
     ),
-    "ppo_snake": dict(env="jumanji/Snake-v1", total_steps="200k"),
-    "ppo_doorkey": dict(env="navix/Navix-DoorKey-5x5-v0", total_steps="200k"),
-    "ppo_spread": dict(env="mpe2.simple_spread_v4:parallel_env", total_steps="100k", gamma=0.9),
+    "ppo_snake": dict(env="jumanji/Snake-v1", preset="ppo_grid", total_steps="200k"),
+    "ppo_doorkey": dict(env="navix/Navix-DoorKey-5x5-v0", preset="ppo_classic", total_steps="200k"),
+    "ppo_spread": dict(
+        env="mpe2.simple_spread_v4:parallel_env",
+        preset="ppo_classic",
+        total_steps="100k",
+        gamma=0.9,
+    ),
     "constellation_python": dict(
-        env=f"{ORBITS}/in_python.py:Constellation", total_steps="50k", gamma=0.9
+        env=f"{ORBITS}/in_python.py:Constellation",
+        preset="ppo_classic",
+        total_steps="50k",
+        gamma=0.9,
     ),
     "constellation_device": dict(
-        env=f"{ORBITS}/on_device.py:Constellation", total_steps="50k", gamma=0.9
+        env=f"{ORBITS}/on_device.py:Constellation",
+        preset="ppo_classic",
+        total_steps="50k",
+        gamma=0.9,
     ),
 }
 

@@ -31,6 +31,7 @@ def start(command, *words):
 
 def vector():
     flags = dict(env="gymnasium/CartPole-v1", total_steps="200k", num_envs=64, quiet=True)
+    flags["preset"] = "ppo_classic"
     for name, kwargs in {
         "vector env": {"vectorization_mode": "vector_entry_point"},
         "workers": {},

@@ -52,8 +52,8 @@ def _unfit(cls: type[Agent], task: Task) -> set[str]:
     unfit, given = set(), task.given
     if "entropy_coef" in given:
         unfit |= {"entropy_target"}
-    if task.starts_trained:
-        unfit |= {"entropy_target", "noise_hold"}
+    if task.starts_trained:  # Projecting weights would change what they compute.
+        unfit |= {"entropy_target", "noise_hold", "project_weights"}
     if agents.has_own_network(cls):  # These rely on the built-in agent's noise, record and weights.
         unfit |= {"entropy_target", "noise_hold", "critic_warmup", "initial_std", "num_atoms"}
     has_own_loss = cls.loss is not agents.AGENTS[agents.base_of(cls)].loss

@@ -78,8 +78,8 @@ def test_the_entropy_follows_its_target_and_the_stored_weight_stays():
     flags = dict(entropy_target=[0.3, 0.9], schedule_steps="1M", total_steps="40k", run_dir="r")
     run = rl.train(probe("Drift"), **flags)
     low, high = run.metrics["entropy"][:, -5:].mean(1) / np.log(3)
-    assert low < 0.35
-    assert high > 0.45
+    assert low < 0.3 < high  # Rewards pull the policy below its target.
+    assert high > 1.5 * low
     assert [member["hyper"]["entropy_coef"] for member in run.summary["members"]] == [0.01, 0.01]
 
 
@@ -113,8 +113,8 @@ def test_first_weights_keep_a_spread_that_they_have_learned():
     np.testing.assert_allclose(adopted["log_std"], [np.log(0.2), -0.5], rtol=1e-6)
 
 
-def clone_of_rule(env):
-    program = rl.Program(env, normalize_obs=False)
+def clone_of_rule(env, agent):
+    program = rl.Program(env, agent, normalize_obs=False)
     student, optimizer = program.policy(program.init(0)), optax.adam(3e-3)
     observations = jax.random.uniform(jax.random.key(0), (1024, 4), minval=-1)
     wanted = jax.vmap(lambda x: usercode.load(env)().rule(x, None))(observations)
@@ -132,8 +132,11 @@ def clone_of_rule(env):
 
 
 @pytest.mark.slow
-def test_training_on_from_a_clone_keeps_it():
+@pytest.mark.parametrize(("agent", "steps"), [("ppo", 60_000), ("sac", 4000)])
+def test_training_on_from_a_clone_keeps_it(agent, steps):
     """Idle play gets 0 on Dock, and the rule 9.99."""
     env = f"{APPLIED}:Dock"
-    run = rl.train(env, init_from=clone_of_rule(env), total_steps="60k", eval_every="10k")
+    run = rl.train(
+        env, init_from=clone_of_rule(env, agent), total_steps=steps, eval_every=steps // 5
+    )
     assert np.nanmin(run.metrics["eval_return"]) > 9

@@ -55,9 +55,11 @@ AGENTS = {
     "ppo": dict(agent="ppo", rollout_length=16),
     "impala": dict(agent="impala", total_steps=40_000),
     "pqn": dict(agent="pqn", rollout_length=8, num_envs=16),
-    "dqn": dict(agent="dqn"),
-    "dqn with atoms": dict(agent="dqn", num_atoms=21, n_step=1),
-    "sac with atoms": dict(agent="sac", num_atoms=21, initial_temperature=0.02),
+    "dqn": dict(agent="dqn", num_atoms=1, gradient_steps=0.125),
+    "dqn with atoms": dict(agent="dqn", num_atoms=21, n_step=1, gradient_steps=0.125),
+    "sac with atoms": dict(
+        agent="sac", num_atoms=21, initial_temperature=0.02, gradient_steps=0.25
+    ),
 }
 
 

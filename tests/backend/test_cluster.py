@@ -154,7 +154,7 @@ def test_different_flags_are_refused_in_both(start):
     for process in start(ENDLESS, ENDLESS | dict(gamma=0.5)):
         status, output = finish(process)
         assert status == 2, output
-        assert "--gamma: process 0 has 0.99, and process 1 has 0.5" in output, output
+        assert "--gamma: process 0 has 0.998, and process 1 has 0.5" in output, output
 
 
 @pytest.mark.parametrize(("alone", "words"), [(1, "did not answer"), (0, "did not all connect")])

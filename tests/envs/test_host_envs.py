@@ -185,7 +185,10 @@ def test_sliced_and_unsliced_learning_agree(shape, small_slices, monkeypatch):
         (dict(num_epochs=1, num_minibatches=3, policy_lag=1), "sLr" * 6 + "sr" * 2),
         (dict(num_envs=9, agent="impala", num_minibatches=1), "sLr" * 5 + "sr" * 3),
         (dict(num_epochs=5, num_minibatches=4, policy_lag=1), "sLLr" * 8 + "L" * 4),
-        (SHAPES["teams"] | dict(env_groups=1, num_epochs=1, policy_lag=1), "sLr" * 8),
+        (
+            SHAPES["teams"] | dict(env_groups=1, num_epochs=1, num_minibatches=4, policy_lag=1),
+            "sLr" * 8,
+        ),
         (dict(num_epochs=1, num_minibatches=3, policy_lag=0), "sr" * 8 + "L" * 3),
     ],
 )

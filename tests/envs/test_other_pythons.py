@@ -27,7 +27,7 @@ def test_gyms_cartpole_learns_and_its_time_limit_is_no_termination():
         rollout = run.rollouts(1)
     assert rollout.valid[:, 0].tolist() == [1, 1, 1, 0] * 2
     assert not rollout.terminated.any()
-    run = rl.train(**flags, total_steps="25k", learning_rate=3e-3)
+    run = rl.train(**flags, preset="ppo_classic", total_steps="25k", learning_rate=3e-3)
     assert run.config["env"] == "gym/CartPole-v1"
     assert run.summary["members"][0]["episode_return"] > 100
 
@@ -35,7 +35,11 @@ def test_gyms_cartpole_learns_and_its_time_limit_is_no_termination():
 def test_ppo_learns_a_masked_hybrid_action_from_pictures(loopback, monkeypatch):
     monkeypatch.setenv("STAND_IN", "visual continuous discrete")
     run = rl.train(
-        **unity_player("."), total_steps=20_000, entropy_coef=0, **SMALL | dict(learning_rate=3e-3)
+        **unity_player("."),
+        preset="ppo_grid",
+        total_steps=20_000,
+        entropy_coef=0,
+        **SMALL | dict(learning_rate=3e-3),
     )
     assert run.config["num_envs"] == 8
     assert run.metrics["episode_length"][0, -1] == pytest.approx(5, abs=0.02)
@@ -51,7 +55,9 @@ def test_ppo_learns_a_masked_hybrid_action_from_pictures(loopback, monkeypatch):
 def test_sac_learns_at_lag_1_and_bootstraps_only_interrupted_episodes(loopback):
     flags = dict(gradient_steps=0.25, minibatch_size=64, initial_temperature=0.01, tau=0.05)
     flags |= dict(temperature_learning_rate=0, critic_learning_rate=0.01, policy_lag=1)
-    policy = rl.train(**unity_player("."), agent="sac", total_steps=8000, **SMALL, **flags).policy()
+    policy = rl.train(
+        **unity_player("."), preset="sac_continuous", total_steps=8000, **SMALL, **flags
+    ).policy()
     np.testing.assert_allclose(policy.act([[-1, 0], [1, 0]]), [[-0.5], [0.5]], atol=0.2)
     with Compiled(**unity_player("."), policy_lag=1, rollout_length=40, hidden_sizes="4") as run:
         rollout = run.rollouts(1)

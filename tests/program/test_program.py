@@ -30,7 +30,16 @@ def group():
     [
         (dict(agent="ppo", num_minibatches=3), ["1x2", "1x4"]),
         (dict(agent="impala", num_minibatches=3), ["1x4"]),
-        (dict(agent="sac", minibatch_size=6, warmup_steps=0, gradient_steps=0.125), ["1x4"]),
+        (
+            dict(
+                agent="sac",
+                preset="sac_classic",
+                minibatch_size=6,
+                warmup_steps=0,
+                gradient_steps=0.125,
+            ),
+            ["1x4"],
+        ),
     ],
     ids=lambda value: value["agent"] if isinstance(value, dict) else "",
 )

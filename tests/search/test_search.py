@@ -92,6 +92,7 @@ def test_failures_are_recorded_and_a_killed_search_resumes_to_a_winner(capsys):
 @pytest.mark.slow
 def test_a_grid_runs_every_cell_on_confined_workers_and_ranks_by_reward_per_step(capsys):
     flags = FLAGS | dict(learning_rate="choice(0,0.1)", minibatch_size="choice(8,64)", workers=2)
+    flags |= dict(entropy_coef=0.003)  # So that the policy may become certain.
     assert (
         search.main(arguments(flags | dict(grid=True, env_kwargs={"length": 800}, fresh_seeds=0)))
         == 0

@@ -69,7 +69,7 @@ def test_start_up_names_what_is_inherited_and_sources_that_disagree_are_refused(
 @pytest.mark.slow
 @pytest.mark.parametrize("agent", ["dqn", "pqn", "sac"])
 def test_trained_weights_act_from_the_first_step(agent):
-    program = rl.Program(Pick(), agent, hidden_sizes="8")
+    program = rl.Program(Pick(), agent, hidden_sizes="8", preset="none")
     policy = program.policy(program.init())
     policy.params = jax.tree.map_with_path(
         lambda path, x: x.at[3].set(50.0) if "'q'" in str(path) or "'policy'" in str(path) else x,
