@@ -1,6 +1,5 @@
 """Each agent's loss, against values worked out by hand."""
 
-import distrax
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -27,13 +26,10 @@ class Given:
 
 
 def test_ppo_loss_on_paper():
-    class Fixed:
-        def policy_and_value(self, params, inputs):
-            return distrax.Categorical(probs=jnp.array([[0.75, 0.25]] * 3)), jnp.ones(3)
-
+    prediction = Prediction(jnp.log(jnp.array([[0.75, 0.25]] * 3)), jnp.ones(3))
     action, advantage = jnp.array([0, 0, 1]), jnp.array([1.0, -1, -1])  # Ratios 1.5, 1.5 and 0.5.
     batch = ppo.Batch(None, action, jnp.log(jnp.full(3, 0.5)), advantage, jnp.full(3, 3.0), True)
-    loss, diagnostics = rl.PPO(value_coef=0.5, entropy_coef=1.0).loss(Fixed(), None, batch)
+    loss, diagnostics = rl.PPO(value_coef=0.5, entropy_coef=1.0).loss(Given(), prediction, batch)
     np.testing.assert_allclose(loss, np.array([-1.2, 1.5, 0.8]) + 1 - ENTROPY, rtol=1e-5)
     assert diagnostics["clip_fraction"].all()
 

@@ -1,6 +1,5 @@
 """Optimisers, schedules and limits on an update, against optax and values worked out on paper."""
 
-import distrax
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -11,6 +10,7 @@ from support import TINY, Compiled, hashes, probe, rows
 import jaxrl_e2e as rl
 from jaxrl_e2e.agents import ppo
 from jaxrl_e2e.core.types import Clock
+from jaxrl_e2e.networks.heads import DiscreteHead
 from jaxrl_e2e.program.learning import optimizers
 
 ONE_EPOCH = dict(env=probe("Drift"), preset="none", num_epochs=1, **TINY)
@@ -98,8 +98,10 @@ def test_the_kl_target_ends_an_update_before_the_step_that_would_pass_it():
 
 def test_value_clipping_on_paper():
     class Fixed:
-        def policy_and_value(self, params, inputs):
-            return distrax.Categorical(jnp.zeros((3, 2))), jnp.array([2.0, 0.1, -1])
+        head = DiscreteHead(rl.Discrete(2))
+
+        def __call__(self, params, inputs):
+            return rl.Prediction(jnp.zeros((3, 2)), jnp.array([2.0, 0.1, -1]))
 
     zeros, target = jnp.zeros(3), jnp.full(3, 3.0)
     batch = ppo.Batch(None, jnp.int32(zeros), zeros, zeros, target, True, zeros)

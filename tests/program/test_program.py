@@ -88,7 +88,8 @@ def lowered(platform="cpu", **flags):
 
 def test_budget_and_hyperparameters_are_data():
     """The very same program, and so the same memory."""
-    assert lowered(total_steps=100, gamma=0.9) == lowered(total_steps="50B", gamma=0.5)
+    short = lowered(total_steps=100, gamma=0.9, num_epochs=4)
+    assert short == lowered(total_steps="50B", gamma=0.5, num_epochs=4)
 
 
 def test_all_reduces_do_not_grow_with_depth_and_it_lowers_for_cuda():

@@ -20,7 +20,8 @@ SERVER = [f"--env={probe('Hidden')}", "--out=next", "--learning_rate=loguniform(
 
 @pytest.fixture(scope="module")
 def run(tmp_path_factory):
-    flags = dict(total_steps=512, critic_obs=(), entropy_coef="linear(0.01,0)", **TINY)
+    flags = dict(total_steps=512, critic_obs=(), entropy_coef="linear(0.01,0)", num_epochs=4)
+    flags |= TINY
     return rl.train(
         probe("Hidden"), learning_rate=RATES, run_dir=tmp_path_factory.mktemp("r"), **flags
     )
