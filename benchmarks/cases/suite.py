@@ -15,9 +15,9 @@ import argparse
 import contextlib
 import hashlib
 import json
+import os
 import subprocess
 import sys
-import time
 from pathlib import Path
 
 import numpy as np
@@ -42,6 +42,11 @@ def kept(name, measure):
         FOLDER.mkdir(parents=True, exist_ok=True)
         path.write_text(json.dumps(measure()))
     return json.loads(path.read_text())
+
+
+def cpu_seconds():
+    """Of this process and its children. Unlike wall time, it bears other jobs on the machine."""
+    return sum(os.times()[:4])
 
 
 def described(task):
@@ -77,10 +82,10 @@ def greedy_returns(run, task):
 
 
 def train(side, task, seeds, flags, folder):
-    began = time.monotonic()
+    began = cpu_seconds()
     flags = flags_of(side, task) | flags | dict(seed=seeds[0], num_seeds=len(seeds))
     run = rl.train(task.env, **flags, run_dir=folder, quiet=True)
-    seconds = time.monotonic() - began
+    seconds = cpu_seconds() - began
     assert "preset" in flags or run.config["preset"] == presets.AUTO, "The name chose a preset."
     codes = [finding["code"] for finding in run.diagnosis]
     return dict(returns=greedy_returns(run, task), seconds=seconds, diagnosis=codes)
@@ -88,24 +93,24 @@ def train(side, task, seeds, flags, folder):
 
 def search(task, seeds, flags, folder):
     """One search. Its best settings are then trained on all the seeds."""
-    began = time.monotonic()
+    began = cpu_seconds()
     flags |= dict(seed=FIRST_TUNING_SEED, fresh_seeds=0, run_dir=f"{folder}_search", quiet=True)
     winner = rl.search(task.env, **flags).best["flags"]
     best = {name: x for name, x in winner.items() if name in default_ranges.FACTORS}
-    seconds = time.monotonic() - began
+    seconds = cpu_seconds() - began
     return train("ppo", task, seeds, best, folder) | dict(seconds=seconds, best=best)
 
 
 def train_sb3(task, seeds):
     """For as many steps as our PPO takes."""
     steps = auto.merged(auto.choices(rl.PPO, described(task)))["total_steps"]
-    script, began = tasks.APPLIED.with_name("play_sb3.py"), time.monotonic()
+    script, began = tasks.APPLIED.with_name("play_sb3.py"), cpu_seconds()
     command = [peers.python_for("sb3"), script, task.gymnasium, str(steps)]
     returns = [
         float(subprocess.check_output([*command, str(seed), str(episodes_for(task))]))
         for seed in seeds
     ]
-    return dict(returns=returns, seconds=time.monotonic() - began)
+    return dict(returns=returns, seconds=cpu_seconds() - began)
 
 
 def measure(side, name, task, seeds, flags):
@@ -128,7 +133,9 @@ def iqm(values):
 
 def show_side(side, chosen, seeds, flags):
     print(
-        f"\n| {side} | IQM | Return | Each seed | Seconds a seed | Verdict |\n" + "|---" * 6 + "|"
+        f"\n| {side} | IQM | Return | Each seed | CPU seconds a seed | Verdict |\n"
+        + "|---" * 6
+        + "|"
     )
     every = []
     for name, task in chosen.items():
