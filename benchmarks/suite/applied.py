@@ -219,9 +219,9 @@ class Reservoir(Applied):
         state = dict(volume=jnp.minimum(volume - released, self.CAPACITY), day=(day + 1) % 365)
         return state, jnp.sqrt(released), False
 
-    def rule(self, observation, mask, base=0.35, share=0.3, seasonal=0.4):
+    def rule(self, observation, mask, base=0.3, share=1.8, seasonal=0.6):
         fill, rising = observation[0] / self.CAPACITY, observation[2]
-        return self.MEAN_INFLOW * (base + share * fill + seasonal * rising)[None]
+        return self.MEAN_INFLOW * jnp.maximum(base + share * fill + seasonal * rising, 0)[None]
 
 
 class Irrigation(Applied):

@@ -61,8 +61,7 @@ class IMPALA(PolicyGradient):
 
     def loss(self, model: Model, params: Params, batch: Batch) -> tuple[Array, Diagnostics]:
         logits, values = model(params, batch.inputs)[:2]
-        policy = model.head.distribution(logits[:-1])
-        log_prob = policy.log_prob(batch.action)
+        log_prob = model.head.log_prob(logits[:-1], batch.action)
         log_ratio = jnp.where(batch.valid, log_prob - batch.log_prob, 0.0)
         ratio = jnp.exp(jax.lax.stop_gradient(log_ratio))
         target, advantage = returns.vtrace(
@@ -77,7 +76,7 @@ class IMPALA(PolicyGradient):
         )
         policy_loss = -log_prob * advantage
         value_loss = 0.5 * (values[:-1] - target) ** 2
-        entropy = policy.entropy()
+        entropy = model.head.entropy(logits[:-1])
         loss = policy_loss + self.value_coef * value_loss - self.entropy_coef * entropy
         return loss + self.bounds_penalty(model, logits[:-1]), {
             "policy_loss": policy_loss,

@@ -147,7 +147,7 @@ class PolicyGradient(OnPolicyAgent):
         if self._defers_values(model):
             values = model(params, trajectory.inputs).value
         values = jnp.concatenate([values, model(params, trajectory.final).value])
-        return model.head.distribution(logits).log_prob(trajectory.action), values
+        return model.head.log_prob(logits, trajectory.action), values
 
     def _defers_values(self, model: Model) -> bool:
         """Whether the critic runs after the rollout, which is faster and gives the same values.

@@ -99,8 +99,7 @@ class PPO(PolicyGradient):
 
     def loss(self, model: Model, params: Params, batch: Batch) -> tuple[Array, Diagnostics]:
         logits, value = model(params, batch.inputs)[:2]
-        policy = model.head.distribution(logits)
-        log_ratio = policy.log_prob(batch.action) - batch.log_prob
+        log_ratio = model.head.log_prob(logits, batch.action) - batch.log_prob
         ratio = jnp.exp(jnp.where(batch.valid, log_ratio, 0.0))
         clipped = jnp.clip(ratio, 1 - self.clip_epsilon, 1 + self.clip_epsilon)
         policy_loss = -jnp.minimum(ratio * batch.advantage, clipped * batch.advantage)  # Eq. 7.
@@ -110,7 +109,7 @@ class PPO(PolicyGradient):
             near = jnp.clip(value, batch.value - limit, batch.value + limit)
             near = jnp.where(limit > 0, near, value)
             value_loss = jnp.maximum(value_loss, 0.5 * (near - batch.target) ** 2)
-        entropy = policy.entropy()
+        entropy = model.head.entropy(logits)
         loss = policy_loss + self.value_coef * value_loss - self.entropy_coef * entropy  # Eq. 9.
         return loss + self.bounds_penalty(model, logits), {
             "policy_loss": policy_loss,

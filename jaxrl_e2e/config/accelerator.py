@@ -4,11 +4,11 @@ import math
 from typing import NamedTuple
 
 from jaxrl_e2e.config.auto import Choice
+from jaxrl_e2e.config.task import SHAPE_FLAGS
 from jaxrl_e2e.core import spaces
 from jaxrl_e2e.core.program_env import ProgramEnv
 from jaxrl_e2e.core.settings import Values
 
-SHAPE_FLAGS = {"num_envs", "rollout_length", "batch_size", "num_minibatches", "minibatch_size"}
 _MOST_ENVS, _MOST_HOST_ENVS = 4096, 128  # Of all members together.
 _MOST_ROLLOUT_BYTES = 2**30
 _MOST_WITH_REPLAY = 8  # A replay's minibatches gain little from growing further.

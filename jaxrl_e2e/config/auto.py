@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from jaxrl_e2e.agents import registry as agents
 from jaxrl_e2e.agents.base import Agent
-from jaxrl_e2e.config.task import Task
+from jaxrl_e2e.config.task import SHAPE_FLAGS, Task
 from jaxrl_e2e.core.settings import Values
 from jaxrl_e2e.program.learning.optimizers import ADAM_BESIDE_MUON
 
@@ -160,10 +160,26 @@ def _ppo(task: Task) -> Iterator[Choice]:
             num_minibatches=8,
             learning_rate=1e-3,
         )
-        if task.length(usual=500_000) <= 200_000:
+        if _is_short(task):
             yield because("a short run uses each step more", num_epochs=10)
     yield _discount(task, share=1)
+    yield from _head_start(task)
     yield from _policy_gradient(task)
+
+
+def _is_short(task: Task) -> bool:
+    return task.length(usual=500_000) <= 200_000
+
+
+def _head_start(task: Task) -> Iterator[Choice]:
+    """A new critic sees only the next few rewards, so the actor would learn to spend its stores.
+
+    In a long episode it then stays where they are empty, and never finds out what they were worth.
+    With another batch, these gradient steps might be the whole run.
+    """
+    is_long = task.sees == "vector" and (task.time_limit or 0) > _USUAL_TIME_LIMIT
+    if is_long and not _is_short(task) and not task.given.keys() & {*SHAPE_FLAGS, "num_epochs"}:
+        yield because("the critic needs a head start to see so far", critic_warmup=480)
 
 
 def _impala(task: Task) -> Iterator[Choice]:

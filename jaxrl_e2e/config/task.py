@@ -8,6 +8,7 @@ from jaxrl_e2e.core.settings import Values
 from jaxrl_e2e.networks import images, torsos
 
 Kind = Literal["vector", "planes", "grid", "pixels"]
+SHAPE_FLAGS = {"num_envs", "rollout_length", "batch_size", "num_minibatches", "minibatch_size"}
 _MANY_CONTROLS = 3
 
 

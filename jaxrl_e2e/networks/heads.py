@@ -1,14 +1,14 @@
 """From features to actions, for each kind of action space.
 
 Sampling takes its noise as an argument, so a whole rollout's noise is drawn before the scan, and
-zero noise gives the greedy action.
+zero noise gives the greedy action. Only `distribution` needs distrax, whose import takes a tenth of
+a warm start, so the built-in agents use `log_prob` and `entropy`.
 """
 
 import math
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
-import distrax
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
@@ -19,7 +19,11 @@ from jaxrl_e2e import backend
 from jaxrl_e2e.core import masks, spaces
 from jaxrl_e2e.core.types import Array
 
+if TYPE_CHECKING:
+    import distrax
+
 ILLEGAL = -1e9  # A masked logit. Finite, because 0 * inf is NaN.
+_LOG_ROOT_TWO_PI = 0.5 * math.log(2 * math.pi)
 
 
 def linear(platform: str, x: Array, size: int, scale: float, name: str) -> Array:
@@ -57,14 +61,27 @@ class DiscreteHead:
         source = np.minimum((np.cumsum(n) - n)[:, None] + column, self.size - 1)
         return jnp.where(column < n[:, None], flat[..., source], ILLEGAL)
 
-    def distribution(self, logits: Array) -> distrax.Distribution:
+    def distribution(self, logits: Array) -> "distrax.Distribution":
+        import distrax
+
         choices = distrax.Categorical(logits)
         return distrax.Independent(choices, 1) if self.space.shape else choices
+
+    def log_prob(self, logits: Array, action: Array) -> Array:
+        is_taken = action[..., None] == np.arange(self._largest, dtype=np.int32)
+        return self._sum(jnp.where(is_taken, nn.log_softmax(logits), 0.0))
+
+    def entropy(self, logits: Array) -> Array:
+        log_prob = nn.log_softmax(logits)
+        return -self._sum(jnp.exp(log_prob) * log_prob)
+
+    def _sum(self, x: Array) -> Array:
+        return x.sum((-2, -1) if self.space.shape else -1)
 
     def randomness(self, logits: Array) -> tuple[Array, Array]:
         """[...] How random the policy is, and random play: here, their entropies."""
         uniform = jnp.where(logits > ILLEGAL, 0.0, ILLEGAL)
-        return self.distribution(logits).entropy(), self.distribution(uniform).entropy()
+        return self.entropy(logits), self.entropy(uniform)
 
     def overshoot(self, logits: Array) -> Array | float:
         return 0.0
@@ -112,8 +129,18 @@ class BoxHead:
         log_std = module.param("log_std", nn.initializers.zeros, (self.size,), jnp.float32)
         return jnp.stack([mean, jnp.broadcast_to(log_std, mean.shape)], -2)
 
-    def distribution(self, logits: Array) -> distrax.Distribution:
+    def distribution(self, logits: Array) -> "distrax.Distribution":
+        import distrax
+
         return distrax.Independent(distrax.Normal(logits[..., 0, :], jnp.exp(logits[..., 1, :])), 1)
+
+    def log_prob(self, logits: Array, action: Array) -> Array:
+        mean, log_std = logits[..., 0, :], logits[..., 1, :]
+        noise = (action - mean) * jnp.exp(-log_std)
+        return -(0.5 * noise**2 + log_std + _LOG_ROOT_TWO_PI).sum(-1)
+
+    def entropy(self, logits: Array) -> Array:
+        return (0.5 + logits[..., 1, :] + _LOG_ROOT_TWO_PI).sum(-1)
 
     def randomness(self, logits: Array) -> tuple[Array, Array]:
         """[...] How random the policy is, and random play: here, their standard deviations."""
@@ -190,6 +217,14 @@ class CompositeHead:
         pairs = zip(self._heads, self._logits_of(logits), strict=True)
         return _Product([head.distribution(x) for head, x in pairs], self._actions_of)
 
+    def log_prob(self, logits: Array, action: Array) -> Array:
+        each = zip(self._heads, self._logits_of(logits), self._actions_of(action), strict=True)
+        return jnp.asarray(sum(head.log_prob(x, taken) for head, x, taken in each))
+
+    def entropy(self, logits: Array) -> Array:
+        pairs = zip(self._heads, self._logits_of(logits), strict=True)
+        return jnp.asarray(sum(head.entropy(x) for head, x in pairs))
+
     def randomness(self, logits: Array) -> tuple[Array, Array]:
         """[...] How random the policy is, and random play, as sums over the heads."""
         pairs = zip(self._heads, self._logits_of(logits), strict=True)
@@ -227,7 +262,7 @@ class CompositeHead:
 class _Product(NamedTuple):
     """Independent distributions over the parts of an action."""
 
-    parts: list[distrax.Distribution]
+    parts: list["distrax.Distribution"]
     split: Callable[[Array], list[Array]]
 
     def log_prob(self, action: Array) -> Array:

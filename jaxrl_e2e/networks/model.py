@@ -4,9 +4,8 @@ import dataclasses
 import functools
 import math
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
-import distrax
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -27,6 +26,9 @@ from jaxrl_e2e.networks import seats
 from jaxrl_e2e.networks.heads import Head
 from jaxrl_e2e.networks.images import input_divisor
 from jaxrl_e2e.networks.torsos import Architecture
+
+if TYPE_CHECKING:
+    import distrax
 
 _LINEAR_RANGE = 10.0  # In standard deviations.
 
@@ -128,7 +130,7 @@ class Model:
 
     def policy_and_value(
         self, params: Params, inputs: Inputs
-    ) -> tuple[distrax.Distribution, Array]:
+    ) -> tuple["distrax.Distribution", Array]:
         """The distribution of actions and the state values, for inputs of shape [T, N, ...].
 
         Args:

@@ -95,14 +95,21 @@ class ShardedProgram:
             )
         return self._traced
 
-    def compile(self) -> dict[str, jax.stages.Compiled]:
-        """Compile "init" and "chunk", once. The first compiles while the second is traced."""
+    def compile(
+        self, meanwhile: Callable[[], object] = lambda: None
+    ) -> dict[str, jax.stages.Compiled]:
+        """Compile "init" and "chunk", once. The first compiles while the second is traced.
+
+        Args:
+            meanwhile: Called while the second compiles, which leaves Python idle.
+        """
         if not self._executables:
             lowered = self._init.lower(self._members, np.int32(0))
-            with concurrent.futures.ThreadPoolExecutor(1) as thread:
-                init = thread.submit(self.compile_for_rare_calls, lowered)
-                chunk = self.trace_chunk(lowered.out_info).lower().compile()
-            self._executables = {"init": init.result(), "chunk": chunk}
+            with concurrent.futures.ThreadPoolExecutor(2) as threads:
+                init = threads.submit(self.compile_for_rare_calls, lowered)
+                chunk = threads.submit(self.trace_chunk(lowered.out_info).lower().compile)
+                meanwhile()
+            self._executables = {"init": init.result(), "chunk": chunk.result()}
         return self._executables
 
     def state_shapes(self) -> State:

@@ -12,9 +12,9 @@ import numpy as np
 
 from jaxrl_e2e.agents import registry as agents
 from jaxrl_e2e.config import presets, resolve, resume, sources
-from jaxrl_e2e.config.accelerator import SHAPE_FLAGS
 from jaxrl_e2e.config.config import Config
 from jaxrl_e2e.config.options import CODE_FLAGS, OPERATIONAL, PER_INVOCATION, Options
+from jaxrl_e2e.config.task import SHAPE_FLAGS
 from jaxrl_e2e.core import ranges, references, schedules, settings
 from jaxrl_e2e.core.settings import Json, Values, setting
 from jaxrl_e2e.envs import registry as envs

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import functools
+import importlib
 import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -98,7 +99,7 @@ def run(
     if not config.stored:
         cluster.by_leader(lambda: _write_config(config, program, run_dir, policies, None))
     began = time.monotonic()
-    program.compile()
+    program.compile(meanwhile=lambda: importlib.import_module("orbax.checkpoint"))
     compile_seconds = time.monotonic() - began
     console.say(f"Compiled in {compile_seconds:.1f} s.")
 

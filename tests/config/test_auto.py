@@ -42,6 +42,19 @@ def test_the_horizon_is_the_time_limit_in_decisions(time_limit, repeat, gamma):
     assert config_of(flags).agent.gamma == gamma
 
 
+@pytest.mark.parametrize(
+    ("time_limit", "flags", "steps"),
+    [
+        (2000, {}, 480),
+        (500, {}, 0),
+        (2000, dict(total_steps="20k"), 0),
+        (2000, dict(num_minibatches=1), 0),
+    ],
+)
+def test_a_critic_gets_a_head_start_in_long_episodes_of_a_long_run(time_limit, flags, steps):
+    assert config_of(dict(env=Blank(time_limit=time_limit), **flags)).agent.critic_warmup == steps
+
+
 SEEN = {
     "vector": rl.Box(-1, 1, (3,)),
     "long vector": rl.Box(-1, 1, (300,)),

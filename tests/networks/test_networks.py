@@ -1,5 +1,6 @@
 import dataclasses
 
+import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -9,6 +10,7 @@ from support import make_env
 
 import jaxrl_e2e as rl
 from jaxrl_e2e.agents import sac
+from jaxrl_e2e.core import spaces
 from jaxrl_e2e.core.types import Inputs
 from jaxrl_e2e.networks import heads, torsos
 
@@ -73,6 +75,35 @@ def test_several_masked_choices_sample_as_their_probabilities_say():
     assert policy.entropy() == pytest.approx(
         scipy.stats.entropy([1, 3]) + scipy.stats.entropy([1, 4])
     )
+
+
+@pytest.mark.parametrize(
+    "space",
+    [
+        rl.Discrete(3),
+        rl.Discrete([2, 3]),
+        rl.Box(-1, 1, (2,)),
+        spaces.convert_action({"gear": rl.Discrete(3), "pedal": rl.Box(0, 1, (2,))}),
+    ],
+    ids=str,
+)
+def test_log_probabilities_and_entropies_are_those_of_distrax(space):
+    head, features = heads.head_for(space), jax.random.normal(jax.random.key(0), (5, 4))
+    mask = None if isinstance(space, rl.Box) else np.arange(spaces.choices_of(space).size) != 1
+
+    class Output(nn.Module):
+        @nn.compact
+        def __call__(self):
+            return head.logits(self, 100 * features, mask)
+
+    logits = Output().apply(jax.tree.map(lambda x: x + 1e-3, Output().init(jax.random.key(1))))
+    logits = jnp.where(logits > heads.ILLEGAL, logits + 0.3, logits)  # So no deviation is 1.
+    action, policy = (
+        head.sample(logits, head.noise(jax.random.key(2), 5)),
+        head.distribution(logits),
+    )
+    np.testing.assert_allclose(head.log_prob(logits, action), policy.log_prob(action), 1e-5, 1e-6)
+    np.testing.assert_allclose(head.entropy(logits), policy.entropy(), 1e-5)
 
 
 def test_squashed_log_probability_is_right_and_finite_at_the_bounds():
