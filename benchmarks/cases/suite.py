@@ -65,7 +65,9 @@ def takes(side, task):
 
 
 def episodes_for(task):
-    return 10 if described(task).is_hosted else 100
+    facts = described(task)
+    is_brief = (facts.time_limit or 100) < 50  # So luck has little time to even out.
+    return 10 if facts.is_hosted else 2000 if is_brief else 100
 
 
 def flags_of(side, task):

@@ -93,6 +93,7 @@ class ProcessPool:
             )
             for rows in self._rows
         ]
+        self._replies = {x: worker.ByteReader(x.replies.fileno()) for x in self._workers}
         threading.Thread(target=self._watch, daemon=True).start()
 
     def reset(self, seeds: list[int]) -> None:
@@ -142,7 +143,7 @@ class ProcessPool:
     def _await_reply(self, process: subprocesses.Worker, limit: Limit) -> object:
         self._deadline = time.monotonic() + limit.seconds
         try:
-            while (reply := os.read(process.replies.fileno(), 1)) == worker.MESSAGE:
+            while (reply := self._replies[process].read()) == worker.MESSAGE:
                 if isinstance(message := process.replies.recv(), RunError):
                     raise message
                 if not isinstance(message, Limit):

@@ -10,7 +10,9 @@ import functools
 import json
 import os
 import pickle
+import select
 import signal
+import time
 import traceback
 from collections.abc import Callable, Iterable, Mapping
 from multiprocessing import resource_tracker
@@ -33,6 +35,25 @@ from jaxrl_e2e.system.subprocesses import Parent
 STEP, RESET, CALL, DONE, MESSAGE = b"s", b"r", b"c", b"d", b"m"
 # Makes a call of the user's env under a timeout, given what it is: a "constructor" or a "reset".
 TimedCall = Callable[[str, Callable[[], PythonEnv]], PythonEnv]
+_SPIN_SECONDS = 300e-6
+
+
+class ByteReader:
+    """Waits for a request or a reply. It spins for a moment, and only then sleeps.
+
+    Waking a process takes longer than a step of a cheap env, most of all in a virtual machine.
+    """
+
+    def __init__(self, descriptor: int):
+        self._descriptor, self._poll = descriptor, select.poll()
+        self._poll.register(descriptor, select.POLLIN)
+
+    def read(self) -> bytes:
+        """The next byte, or none if the other side has closed."""
+        until = time.perf_counter() + _SPIN_SECONDS
+        while not self._poll.poll(0) and time.perf_counter() < until:
+            os.sched_yield()  # The other side may be waiting for this core.
+        return os.read(self._descriptor, 1)
 
 
 class Assignment(NamedTuple):
@@ -149,7 +170,7 @@ def main(
         assignment: This worker's envs.
         timeout: Seconds that a reset may take.
     """
-    requests, replies = parent.requests.fileno(), parent.replies.fileno()
+    requests, replies = ByteReader(parent.requests.fileno()), parent.replies.fileno()
     for number in signals.STOP_SIGNALS:  # Schedulers signal every process of a job.
         signal.signal(number, lambda *_: None)
 
@@ -173,7 +194,7 @@ def main(
             closing.callback(envs.close)
             envs.start(factory, announced)
             os.write(replies, DONE)
-            while request := os.read(requests, 1):
+            while request := requests.read():
                 if request == STEP:
                     envs.step()
                 elif request == RESET:

@@ -163,7 +163,8 @@ def _ppo(task: Task) -> Iterator[Choice]:
         if _is_short(task):
             yield because("a short run uses each step more", num_epochs=10)
     yield _discount(task, share=1)
-    yield from _head_start(task)
+    if task.sees == "vector" and (task.time_limit or 0) > _USUAL_TIME_LIMIT:
+        yield from _for_long_episodes(task)
     yield from _policy_gradient(task)
 
 
@@ -171,14 +172,16 @@ def _is_short(task: Task) -> bool:
     return task.length(usual=500_000) <= 200_000
 
 
-def _head_start(task: Task) -> Iterator[Choice]:
+def _for_long_episodes(task: Task) -> Iterator[Choice]:
     """A new critic sees only the next few rewards, so the actor would learn to spend its stores.
 
     In a long episode it then stays where they are empty, and never finds out what they were worth.
-    With another batch, these gradient steps might be the whole run.
     """
-    is_long = task.sees == "vector" and (task.time_limit or 0) > _USUAL_TIME_LIMIT
-    if is_long and not _is_short(task) and not task.given.keys() & {*SHAPE_FLAGS, "num_epochs"}:
+    yield because("an action may pay off much later", gae_lambda=0.98)
+    if not task.is_hosted:
+        yield because("long episodes take longer to learn", total_steps=1_000_000)
+    # With another batch, these gradient steps might be the whole run.
+    if not _is_short(task) and not task.given.keys() & {*SHAPE_FLAGS, "num_epochs"}:
         yield because("the critic needs a head start to see so far", critic_warmup=480)
 
 
