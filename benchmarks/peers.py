@@ -11,6 +11,7 @@ PEERS = {
     "rejax": ["rejax==0.1.3", "gymnax==0.0.9", JAX],  # It needs the older gymnax.
     "sbx": ["torch==2.13.0", "sbx-rl==0.28.0", "tfp-nightly", JAX],
     "sb3": ["torch==2.13.0", "stable-baselines3==2.9.2", "envpool==1.2.5"],
+    "rltools": ["rltools[mkl]==2.2.1", "gymnasium"],
     "rllib": ["torch==2.13.0", "ray[rllib]==2.61.*"],
 }
 

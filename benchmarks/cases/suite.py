@@ -22,6 +22,7 @@ from pathlib import Path
 
 import numpy as np
 import peers
+import results
 from suite import tasks
 
 import jaxrl_e2e as rl
@@ -36,12 +37,7 @@ FIRST_TUNING_SEED, SOLVED, FAILED = 100, 0.9, 0.5
 
 
 def kept(name, measure):
-    """The result of `measure`, which is called only if no earlier run has left one."""
-    path = FOLDER / f"{name}.json"
-    if not path.exists():
-        FOLDER.mkdir(parents=True, exist_ok=True)
-        path.write_text(json.dumps(measure()))
-    return json.loads(path.read_text())
+    return results.kept(FOLDER / f"{name}.json", measure)
 
 
 def cpu_seconds():

@@ -1,0 +1,102 @@
+"""Seconds from a command to a good policy: our defaults, beside each peer's tuned settings.
+
+    python benchmarks/run.py wait [TASK ...] [--seeds=5] [--sides=ours,sb3] [--max_minutes=2]
+
+The clock starts with the process, and stops when its last 20 training episodes reach the goal.
+Each side that compiles runs with an empty cache, and then again with the cache that this left.
+Sides take turns. Results are kept in runs/wait, so an interrupted table goes on where it stopped.
+"""
+
+import argparse
+import json
+import math
+import os
+import signal
+import statistics
+import subprocess
+import tempfile
+import threading
+import time
+from pathlib import Path
+
+import results
+from peers import HERE, python_for
+
+ON_DEVICE, IN_PYTHON = ("ours", "rejax"), ("ours", "sb3", "sbx")
+# The env, the agent, the goal and the sides.
+TASKS = {
+    "cartpole": ("CartPole-v1", "ppo", 475, ON_DEVICE),
+    "acrobot": ("Acrobot-v1", "ppo", -100, ON_DEVICE),
+    "pendulum": ("Pendulum-v1", "ppo", -200, ON_DEVICE),
+    "pendulum_sac": ("Pendulum-v1", "sac", -200, ON_DEVICE),
+    "python_cartpole": ("gymnasium/CartPole-v1", "ppo", 475, IN_PYTHON),
+    "python_acrobot": ("gymnasium/Acrobot-v1", "ppo", -100, IN_PYTHON),
+    "python_pendulum": ("gymnasium/Pendulum-v1", "ppo", -200, IN_PYTHON),
+    "python_pendulum_sac": ("gymnasium/Pendulum-v1", "sac", -200, (*IN_PYTHON, "rltools")),
+    "pong": ("Pong-v5", "ppo", -15, ("ours", "sb3")),
+}
+
+
+def seconds_to_goal(side, task, folder, limit):
+    """Infinite if the run ends short of the goal, or is stopped at the limit."""
+    caches = dict.fromkeys(("XDG_CACHE_HOME", "TMPDIR", "HOME"), folder)
+    if side != "ours":  # The peers in JAX keep no cache unless they are told to.
+        caches |= dict(JAX_COMPILATION_CACHE_DIR=folder)
+        caches |= dict(JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS="0")
+    command = [python_for(side), HERE / "wait" / f"with_{side}.py", json.dumps(task)]
+    environment = os.environ | caches | dict(PYTHONPATH=str(HERE), PYTHONWARNINGS="ignore")
+    began = time.perf_counter()
+    with subprocess.Popen(
+        command, stdout=subprocess.PIPE, text=True, cwd=folder, env=environment
+    ) as process:
+        timer = threading.Timer(limit, process.kill)
+        timer.start()
+        is_reached = "The goal is reached.\n" in process.stdout
+        seconds = time.perf_counter() - began
+        timer.cancel()
+        if is_reached:
+            process.terminate()
+        process.stdout.read()
+    if not is_reached and process.returncode not in (0, -signal.SIGKILL):
+        raise SystemExit(f"The side {side} failed on {task}.")
+    return seconds if is_reached else math.inf
+
+
+def cold_and_warm(side, name, seed, limit):
+    task = dict(zip(("env", "agent", "goal"), TASKS[name], strict=False), seed=seed)
+    has_warm_start = side != "sb3" and name != "pong"  # There, compiling is lost in the noise.
+
+    def measure():
+        with tempfile.TemporaryDirectory() as folder:
+            cold = seconds_to_goal(side, task, folder, limit)
+            return cold, seconds_to_goal(side, task, folder, limit) if has_warm_start else cold
+
+    return results.kept(Path("runs/wait", f"{name}_{side}_{seed}.json"), measure)
+
+
+def main():
+    parser = argparse.ArgumentParser(usage=__doc__)
+    parser.add_argument("tasks", nargs="*")
+    parser.add_argument("--seeds", type=int, default=5)
+    parser.add_argument("--first_seed", type=int, default=0)
+    parser.add_argument("--sides", default="ours,rejax,sb3,sbx,rltools")
+    parser.add_argument("--max_minutes", type=float, help="Default: 2, and 60 for Pong.")
+    given = parser.parse_args()
+    if unknown := set(given.tasks) - TASKS.keys():
+        raise SystemExit(f"Unknown tasks {sorted(unknown)}. Choose from {', '.join(TASKS)}.")
+    print("| Task | Side | Empty cache | Each seed | Warm | ÷ ours |\n" + "|---" * 6 + "|")
+    for name in given.tasks or TASKS:
+        sides = [side for side in TASKS[name][-1] if side in given.sides.split(",")]
+        limit = 60 * (given.max_minutes or (60 if name == "pong" else 2))
+        seeds = range(given.first_seed, given.first_seed + given.seeds)
+        table = [[cold_and_warm(side, name, seed, limit) for side in sides] for seed in seeds]
+        ours = statistics.median(row[0][0] for row in table)
+        for side, pairs in zip(sides, zip(*table, strict=True), strict=True):
+            cold, warm = map(statistics.median, zip(*pairs, strict=True))
+            each = " ".join(f"{pair[0]:.1f}" for pair in pairs)
+            ratio = f"{cold / ours:.2f}" if sides[0] == "ours" else ""
+            print(f"| {name} | {side} | {cold:.1f} | {each} | {warm:.1f} | {ratio} |", flush=True)
+
+
+if __name__ == "__main__":
+    main()
