@@ -160,7 +160,7 @@ if __name__ == "__main__":
     parser.add_argument("tasks", nargs="*")
     parser.add_argument("--sides", default="ppo,fixed,sb3,sac,dqn")
     parser.add_argument("--seeds", type=int, default=8)
-    parser.add_argument("--first_seed", type=int, default=0)
+    parser.add_argument("--first_seed", type=int, default=8)
     parser.add_argument("--flags", type=json.loads, default={})
     given = parser.parse_args()
     if unknown := set(given.tasks) - known.keys():

@@ -177,9 +177,7 @@ def _for_long_episodes(task: Task) -> Iterator[Choice]:
 
     In a long episode it then stays where they are empty, and never finds out what they were worth.
     """
-    yield because("an action may pay off much later", gae_lambda=0.98)
-    if not task.is_hosted:
-        yield because("long episodes take longer to learn", total_steps=1_000_000)
+    yield because("an action may pay off much later", gae_lambda=0.98, total_steps=1_000_000)
     # With another batch, these gradient steps might be the whole run.
     if not _is_short(task) and not task.given.keys() & {*SHAPE_FLAGS, "num_epochs"}:
         yield because("the critic needs a head start to see so far", critic_warmup=480)
