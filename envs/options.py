@@ -1,8 +1,11 @@
 """How an env is to be opened."""
 
 import dataclasses
+import math
 from collections.abc import Mapping
 from typing import Any
+
+_SECONDS_PER_WORKER = 50e-6  # What each one adds to a step.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -27,9 +30,10 @@ class EnvOptions:
         frozen_teams: Those that do not learn.
         named_teams: All that the flags other than `teams` speak of. The env must have them.
         first_index: The `env_index` of its first copy.
-        workers: The threads or processes that step a host env, for all of this process's devices.
-            With 0, a Python env runs in this process.
-        are_workers_given: If not, a vector env runs in this process.
+        workers: The most threads or processes that step a host env, for all of this process's
+            devices. With 0, a Python env runs in this process.
+        are_workers_given: If not, they follow from a Python env's kind and the cost of its step.
+        step_seconds: That cost, where it is to limit the workers.
         python: The interpreter under which a Python env runs, if not this one.
         seed: The run's, for a simulator that takes one only as it starts.
         platform: Where the program runs that the env joins.
@@ -57,12 +61,18 @@ class EnvOptions:
     first_index: int = 0
     workers: int = 1
     are_workers_given: bool = True
+    step_seconds: float = math.inf
     python: str | None = None
     seed: int = 0
     platform: str = "cpu"
     timeout: float = 300.0
     correct_spaces: bool = True
     enforce_time_limit: bool = True
+
+    def workers_per_pool(self, num_pools: int, num_envs: int) -> int:
+        """For pools of so many envs. The root balances the time that workers save and add."""
+        worthwhile = math.sqrt(num_envs * self.step_seconds / _SECONDS_PER_WORKER)
+        return self.workers and max(round(min(self.workers // num_pools, worthwhile)), 1)
 
     @property
     def overriding_params(self) -> tuple[str, ...]:

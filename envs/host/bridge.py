@@ -50,7 +50,7 @@ class HostBridge(HostedEnv):
         self.num_agents, self.info_keys = layout.num_agents, layout.info_keys
         self.agent_names, self.padding = tuple(map(str, layout.agents or ())), layout.padding
         self.envs_per_simulator = layout.vector_size or 1
-        self.host = SimulatorHost(layout, open_pool, options.workers, options.timeout)
+        self.host = SimulatorHost(layout, open_pool, options)
         self._layout, self._tuning = layout, backend.tuning_for(options.platform)
 
     def reset(

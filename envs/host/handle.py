@@ -17,6 +17,7 @@ from numpy.typing import ArrayLike
 from jaxrl_e2e.core import spaces
 from jaxrl_e2e.core.program_env import Host
 from jaxrl_e2e.envs.host.buffers import Buffers, Column, Layout, Pool
+from jaxrl_e2e.envs.options import EnvOptions
 from jaxrl_e2e.system import redaction, signals
 from jaxrl_e2e.system.errors import RunError, Stopped, UsageError
 
@@ -143,12 +144,11 @@ class SimulatorHost(Host):
     sets `fault`, and from then on all steps return at once, marked as halted.
     """
 
-    def __init__(self, layout: Layout, open_pool: OpenPool, workers: int, timeout: float):
+    def __init__(self, layout: Layout, open_pool: OpenPool, options: EnvOptions):
         self._layout = layout
-        self.can_save = layout.can_save
+        self.can_save, self.has_workers = layout.can_save, options.workers > 0
         self._open_pool = open_pool
-        self._workers = workers
-        self._timeout = timeout
+        self._options = options
         self._pools: dict[int, _TimedPool] = {}
         self._opening, self._caller, self._is_halting = threading.Lock(), Caller(), False
         self.recorded: list[np.ndarray] | None = None
@@ -189,8 +189,8 @@ class SimulatorHost(Host):
                 seconds[part] += timer.seconds.pop(part, 0.0) / len(timers)
         return seconds
 
-    def num_workers(self, num_pools: int) -> int:
-        return self._workers and max(self._workers // num_pools, 1) * num_pools
+    def num_workers(self, num_pools: int, num_envs: int) -> int:
+        return num_pools * self._options.workers_per_pool(num_pools, num_envs)
 
     def bytes_per_step(self, num_envs: int) -> tuple[int, int]:
         buffers = Buffers(self._layout, num_envs)
@@ -209,7 +209,7 @@ class SimulatorHost(Host):
 
     @property
     def is_stalled(self) -> bool:
-        return self._is_slow(self._timeout + _STALL_SECONDS)
+        return self._is_slow(self._options.timeout + _STALL_SECONDS)
 
     def _is_slow(self, seconds: float) -> bool:
         """Whether a step has been running for this long."""
@@ -235,9 +235,10 @@ class SimulatorHost(Host):
 
     def reset(self, num_pools: int, index: ArrayLike, seeds: ArrayLike) -> list[np.ndarray]:
         """Start these envs. Returns their pool's number, for each of them."""
-        numbers, workers = np.asarray(index).tolist(), self.num_workers(num_pools) // num_pools
+        numbers = np.asarray(index).tolist()
+        workers = self._options.workers_per_pool(num_pools, len(numbers))
         request = PoolRequest(
-            numbers, np.asarray(seeds).tolist(), workers, self._timeout, self._caller
+            numbers, np.asarray(seeds).tolist(), workers, self._options.timeout, self._caller
         )
         try:
             with self._opening:

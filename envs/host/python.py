@@ -2,9 +2,14 @@
 
 import dataclasses
 import functools
+import pickle
+import random
 import traceback
 from collections.abc import Callable
 from typing import TypeVar
+
+import numpy as np
+import psutil
 
 from jaxrl_e2e.envs.host import multiagent, rehearsal, remote, simulators, turns, vector, wire
 from jaxrl_e2e.envs.host.bridge import HostBridge
@@ -17,6 +22,7 @@ from jaxrl_e2e.system.errors import RunError, UsageError
 from jaxrl_e2e.system.streams import warn
 
 _TIME_LIMITS = ("max_episode_steps", "max_cycles")
+_WAITING = 4  # A step mostly waits if it takes this many times as long as it computes.
 _Result = TypeVar("_Result")
 
 
@@ -51,7 +57,7 @@ def make(name: str, sample: PythonEnv, factory: Factory, options: EnvOptions) ->
         if is_turn_based:
             sample = turns.TurnBased(sample)
             factory = dataclasses.replace(factory, wrapper=turns.TurnBased)
-        layout = _checked_layout(name, sample, factory, options)
+        layout, options = _rehearsed(name, sample, factory, options)
     except UsageError as error:
         raise UsageError(f"The env {name} cannot be used. {error}") from error
     except RunError:
@@ -80,8 +86,11 @@ def _refuse_running_normalizer(env: PythonEnv) -> None:
         )
 
 
-def _checked_layout(name: str, env: PythonEnv, factory: Factory, options: EnvOptions) -> Layout:
+def _rehearsed(
+    name: str, env: PythonEnv, factory: Factory, options: EnvOptions
+) -> tuple[Layout, EnvOptions]:
     """This resets the env, which is the only way to learn of its masks and agents, and steps it."""
+    generators = _global_generators()
     first = call_with_timeout(name, "reset", lambda: simulators.reset(env, 0), options.timeout)
     if vector.is_vector(env):
         layout = vector.layout_of(name, env, first, options, factory.takes_num_envs)
@@ -95,8 +104,25 @@ def _checked_layout(name: str, env: PythonEnv, factory: Factory, options: EnvOpt
     if layout.vector_size is None:
         layout = dataclasses.replace(layout, can_save=_can_save(name, env))
     timed = functools.partial(call_with_timeout, name, "step", timeout=options.timeout)
-    rehearsal.rehearse(env, layout, first, timed)
-    return layout
+    cost = rehearsal.rehearse(env, layout, first, timed)
+    # Envs that share a worker's generator repeat their results only with the same workers.
+    is_free = not options.are_workers_given and _global_generators() == generators
+    return layout, _with_workers_for(cost, options) if is_free and options.workers else options
+
+
+def _global_generators() -> bytes:
+    return pickle.dumps((random.getstate(), np.random.get_state()))
+
+
+def _with_workers_for(cost: rehearsal.StepCost, options: EnvOptions) -> EnvOptions:
+    """Envs that mostly wait can use more workers than there are cores, as far as memory allows."""
+    workers = options.workers
+    if cost.computing < cost.seconds / _WAITING:
+        fitting = psutil.virtual_memory().available // psutil.Process().memory_info().rss
+        workers = max(
+            workers, min(int(workers * cost.seconds / max(cost.computing, 1e-6)), fitting)
+        )
+    return dataclasses.replace(options, workers=workers, step_seconds=cost.seconds)
 
 
 def _can_save(name: str, env: PythonEnv) -> bool:

@@ -1,6 +1,9 @@
-"""Steps of one sample of a Python env, so that its mistakes show before anything is compiled."""
+"""Steps of one sample of a Python env, so that its mistakes and its cost show before compiling."""
 
+import math
+import time
 from collections.abc import Callable
+from typing import NamedTuple
 
 import numpy as np
 
@@ -12,12 +15,20 @@ from jaxrl_e2e.system.errors import UsageError
 
 # For a vector env that does not say when it resets: the most steps, and the ends that are enough.
 _MOST_STEPS, _ENOUGH_ENDS = 2048, 16
+_TIMED_STEPS, _ENOUGH_SECONDS = 3, 0.5  # A first step is often slow, so the fastest counts.
+
+
+class StepCost(NamedTuple):
+    """The seconds of one env's step, and those in which it computes and does not wait."""
+
+    seconds: float = math.inf
+    computing: float = math.inf
 
 
 def rehearse(
     env: PythonEnv, layout: Layout, first: Reset, timed: Callable[[Callable[[], None]], None]
-) -> None:
-    """Check `first`, the result of the env's reset, and then a step, which `timed` makes."""
+) -> StepCost:
+    """Check `first`, the result of the env's reset, and then a few steps, which `timed` makes."""
     envs = 1 if layout.vector_size is None else int(env.num_envs)
     buffers = Buffers(layout, envs)
     simulator = worker.simulator_of(env, layout, buffers, range(envs))
@@ -27,16 +38,25 @@ def rehearse(
         lambda _, __, x: x[is_present], layout.observation_space, buffers.observation
     )
     spaces.check_in_range(layout.observation_space, present)
-    random = np.random.default_rng(0)
+    random, costs = np.random.default_rng(0), []
+
+    def measure() -> None:
+        began, computed = time.perf_counter(), time.process_time()
+        simulator.step()
+        costs.append(StepCost(time.perf_counter() - began, time.process_time() - computed))
 
     def step() -> None:
         _choose_actions(layout, buffers, random)
-        timed(simulator.step)
+        timed(measure)
 
     if not layout.declares_autoreset:
         _check_autoreset(layout, buffers, step)
     elif not layout.has_waits:  # Unity's steps have been read already, to count its agents.
-        step()
+        for _ in range(_TIMED_STEPS):
+            step()
+            if simulator.is_over or costs[-1].seconds > _ENOUGH_SECONDS:
+                break
+    return min(costs, default=StepCost())
 
 
 def _choose_actions(layout: Layout, buffers: Buffers, random: np.random.Generator) -> None:

@@ -121,7 +121,7 @@ class Program:
         is_traced = any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(argument))
         return (
             function(argument)
-            if is_traced or host.num_workers(1)
+            if is_traced or host.has_workers
             else host.run_checked(function, argument)
         )
 

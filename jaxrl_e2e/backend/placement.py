@@ -25,7 +25,7 @@ class Placement:
     )
     env_workers: int | None = _hardware(
         None,
-        "Threads or processes for host envs. Default: one per core. 0: this process.",
+        "Threads or processes for host envs. Default: by the cost of a step. 0: this process.",
         low=0,
         high=1024,
     )

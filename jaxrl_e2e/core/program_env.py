@@ -18,11 +18,13 @@ class Host:
         fault: Why the simulators cannot go on, if so.
         can_save: Whether its simulators have `get_state` and `set_state`.
         halted: Whether a step of the latest program was cut short, so its results are not real.
+        has_workers: Whether they step elsewhere than on the thread that waits for the program.
     """
 
     fault: str | None = None
     can_save: bool = False
     halted: bool = False
+    has_workers: bool = False
 
     def run(
         self,
@@ -40,8 +42,8 @@ class Host:
         """Wall time in `env`, `act` and `learn` since the last call."""
         return {}
 
-    def num_workers(self, num_pools: int) -> int | None:
-        """The threads or processes that step the envs, with one pool on each local device."""
+    def num_workers(self, num_pools: int, num_envs: int) -> int | None:
+        """The threads or processes that step the envs, with a pool of so many on each device."""
         return None
 
     def bytes_per_step(self, num_envs: int) -> tuple[int, int]:

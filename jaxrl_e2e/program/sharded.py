@@ -59,6 +59,13 @@ class ShardedProgram:
         self._executables: dict[str, jax.stages.Compiled] = {}
         self._traced: jax.stages.Traced | None = None
 
+    @property
+    def env_workers(self) -> int | None:
+        """Those of this process, for one group of envs. None if the envs are on the device."""
+        update, envs = self.update, self._members.seed.size * self.update.scored.agent.num_envs
+        per_pool = envs // (self.mesh.size * update.env_groups)
+        return update.env.host.num_workers(update.axes.local_devices, per_pool)
+
     def shard(
         self, f: Callable[..., State], specs: tuple[object, ...], donate: bool = False
     ) -> jax.stages.Wrapped:

@@ -96,7 +96,7 @@ def _env_groups(config: Config, platform: str, data_devices: int) -> int:
         )
     if asked == 2 and envs % 2:
         raise UsageError(f"--env_groups=2 needs an even --num_envs, or of vector envs, not {envs}.")
-    can_overlap = env.is_hosted and envs % 2 == 0 and env.host.num_workers(1) != 0
+    can_overlap = env.is_hosted and envs % 2 == 0 and env.host.has_workers
     return asked or (backend.tuning_for(platform).env_groups if can_overlap else 1)
 
 

@@ -1,6 +1,7 @@
 """One invocation of training: its devices, its folder, and all that it must release at the end."""
 
 import contextlib
+import gc
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
@@ -18,6 +19,7 @@ from jaxrl_e2e.storage.directory import RunDir
 from jaxrl_e2e.system import streams
 from jaxrl_e2e.system.errors import UsageError
 from jaxrl_e2e.system.signals import Stopper
+from jaxrl_e2e.system.subprocesses import GC_THRESHOLD
 from jaxrl_e2e.training import weight_sources
 from jaxrl_e2e.training.output.console import Console
 
@@ -43,6 +45,8 @@ class Session:
         options = settings.make(Options, request.values)
         self.folder = directory.locate(options.run_dir) if options.run_dir else None
         cleanup.enter_context(streams.safe())
+        cleanup.callback(gc.set_threshold, *gc.get_threshold())
+        gc.set_threshold(GC_THRESHOLD)
         self.stopper = cleanup.enter_context(Stopper(options.max_minutes))
         self.devices = cleanup.enter_context(devices.use(options))
         self.console = Console(silent=options.quiet or not cluster.is_leader())

@@ -160,7 +160,7 @@ def _write_config(
         "platform": device.platform,
         "devices": local,
         "mesh": mesh.name_of(program.mesh),
-        "env_workers": config.env.host.num_workers(local),
+        "env_workers": program.env_workers,
         "run_dir": str(folder),
         "hardware": hardware | {"processes": jax.process_count()},
     }

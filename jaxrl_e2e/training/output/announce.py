@@ -56,8 +56,7 @@ def overview(
 
 
 def _describe_env(config: Config, program: ShardedProgram) -> str:
-    parts = [config.flags["env"]]
-    workers = config.env.host.num_workers(program.update.axes.local_devices)
+    parts, workers = [config.flags["env"]], program.env_workers
     if workers is None:
         parts.append("on the device")
     else:
