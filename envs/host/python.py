@@ -22,6 +22,7 @@ from jaxrl_e2e.system.errors import RunError, UsageError
 from jaxrl_e2e.system.streams import warn
 
 _TIME_LIMITS = ("max_episode_steps", "max_cycles")
+_TIMED_STEPS = 3  # The first is often slow.
 _WAITING = 4  # A step mostly waits if it takes this many times as long as it computes.
 _Result = TypeVar("_Result")
 
@@ -104,10 +105,12 @@ def _rehearsed(
     if layout.vector_size is None:
         layout = dataclasses.replace(layout, can_save=_can_save(name, env))
     timed = functools.partial(call_with_timeout, name, "step", timeout=options.timeout)
-    cost = rehearsal.rehearse(env, layout, first, timed)
+    chooses_workers = options.workers and not options.are_workers_given
+    cost = rehearsal.rehearse(env, layout, first, timed, _TIMED_STEPS if chooses_workers else 1)
     # Envs that share a worker's generator repeat their results only with the same workers.
-    is_free = not options.are_workers_given and _global_generators() == generators
-    return layout, _with_workers_for(cost, options) if is_free and options.workers else options
+    if chooses_workers and _global_generators() == generators:
+        options = _with_workers_for(cost, options)
+    return layout, options
 
 
 def _global_generators() -> bytes:

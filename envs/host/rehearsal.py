@@ -15,7 +15,7 @@ from jaxrl_e2e.system.errors import UsageError
 
 # For a vector env that does not say when it resets: the most steps, and the ends that are enough.
 _MOST_STEPS, _ENOUGH_ENDS = 2048, 16
-_TIMED_STEPS, _ENOUGH_SECONDS = 3, 0.5  # A first step is often slow, so the fastest counts.
+_ENOUGH_SECONDS = 0.5  # After such a step, no more are timed.
 
 
 class StepCost(NamedTuple):
@@ -26,9 +26,16 @@ class StepCost(NamedTuple):
 
 
 def rehearse(
-    env: PythonEnv, layout: Layout, first: Reset, timed: Callable[[Callable[[], None]], None]
+    env: PythonEnv,
+    layout: Layout,
+    first: Reset,
+    timed: Callable[[Callable[[], None]], None],
+    steps: int,
 ) -> StepCost:
-    """Check `first`, the result of the env's reset, and then a few steps, which `timed` makes."""
+    """Check `first`, the result of the env's reset, and then some steps, which `timed` makes.
+
+    Returns the cost of the fastest.
+    """
     envs = 1 if layout.vector_size is None else int(env.num_envs)
     buffers = Buffers(layout, envs)
     simulator = worker.simulator_of(env, layout, buffers, range(envs))
@@ -52,7 +59,7 @@ def rehearse(
     if not layout.declares_autoreset:
         _check_autoreset(layout, buffers, step)
     elif not layout.has_waits:  # Unity's steps have been read already, to count its agents.
-        for _ in range(_TIMED_STEPS):
+        for _ in range(steps):
             step()
             if simulator.is_over or costs[-1].seconds > _ENOUGH_SECONDS:
                 break
