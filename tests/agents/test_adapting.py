@@ -1,5 +1,7 @@
 """What lets one setting suit many envs: held noise, the entropy target, and a critic's warm-up."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -117,7 +119,9 @@ def clone_of_rule(env, agent):
     program = rl.Program(env, agent, normalize_obs=False)
     student, optimizer = program.policy(program.init(0)), optax.adam(3e-3)
     observations = jax.random.uniform(jax.random.key(0), (1024, 4), minval=-1)
-    wanted = jax.vmap(lambda x: usercode.load(env)().rule(x, None))(observations)
+    # With the rule's own weak gains, an offset of 0.01 in the thrust would stop short of the port.
+    rule = functools.partial(usercode.load(env)().rule, mask=None, stiffness=0.5, damping=0.5)
+    wanted = jax.vmap(rule)(observations)
 
     def loss(params):
         return ((student.logits(params, observations)[:, 0] - wanted) ** 2).mean()
@@ -134,7 +138,7 @@ def clone_of_rule(env, agent):
 @pytest.mark.slow
 @pytest.mark.parametrize(("agent", "steps"), [("ppo", 60_000), ("sac", 4000)])
 def test_training_on_from_a_clone_keeps_it(agent, steps):
-    """Idle play gets 0 on Dock, and the rule 9.99."""
+    """Idle play gets 0 on Dock, and the rule about 9.9."""
     env = f"{APPLIED}:Dock"
     run = rl.train(
         env, init_from=clone_of_rule(env, agent), total_steps=steps, eval_every=steps // 5
