@@ -26,6 +26,9 @@ SETTINGS = {
 class Counted(GymnaxWrapper):
     """Its state also has the running return, the number of ended episodes, and their returns."""
 
+    def __deepcopy__(self, _):  # Rejax copies its settings, which no wrapper of gymnax's survives.
+        return self
+
     def reset(self, key, params=None):
         observation, state = self._env.reset(key, params)
         return observation, (state, jnp.zeros(3))
