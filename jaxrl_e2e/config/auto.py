@@ -14,7 +14,7 @@ from jaxrl_e2e.config.task import SHAPE_FLAGS, Task
 from jaxrl_e2e.core.settings import Values
 from jaxrl_e2e.program.learning.optimizers import ADAM_BESIDE_MUON
 
-_SHORTEST_HORIZON, _HORIZON_FOR_IMAGES, _LONGEST_HORIZON = 20, 100, 2000
+_SHORTEST_HORIZON, _USUAL_HORIZON, _LONGEST_HORIZON = 20, 100, 2000
 _USUAL_TIME_LIMIT = 500  # For an env that states none.
 _MANY_INPUTS = 48  # For which layers are wider.
 _COSTLY_INPUTS = 256  # Beyond so many the first layer is most of the cost, so it stays narrow.
@@ -83,12 +83,13 @@ def _steps(task: Task, vector: int, grid: int, planes: int) -> Choice:
 
 
 def _discount(task: Task, share: float) -> Choice:
-    """A horizon of this share of an episode."""
+    """A horizon of this share of an episode, or all of a short one, which may pay at its end."""
     limit = task.time_limit
-    horizon = share * (limit or _USUAL_TIME_LIMIT)
+    steps = limit or _USUAL_TIME_LIMIT
+    horizon = max(share * steps, min(steps, _USUAL_HORIZON))
     why = f"episodes last up to {limit:,}" if limit else "no time limit is known"
-    if task.sees != "vector" and horizon > _HORIZON_FOR_IMAGES:
-        horizon, why = _HORIZON_FOR_IMAGES, "more is hard to learn from images"
+    if task.sees != "vector" and horizon > _USUAL_HORIZON:
+        horizon, why = _USUAL_HORIZON, "more is hard to learn from images"
     horizon = min(max(horizon, _SHORTEST_HORIZON), _LONGEST_HORIZON)
     gamma = round(1 - float(f"{1 / horizon:.2g}"), 6)
     return because(f"looks {horizon:,.0f} steps ahead, as {why}", gamma=gamma)

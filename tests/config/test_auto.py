@@ -42,6 +42,12 @@ def test_the_horizon_is_the_time_limit_in_decisions(time_limit, repeat, gamma):
     assert config_of(flags).agent.gamma == gamma
 
 
+@pytest.mark.parametrize("agent", ["dqn", "pqn", "impala"])
+@pytest.mark.parametrize(("time_limit", "gamma"), [(50, 0.98), (120, 0.99)])
+def test_every_agent_sees_the_end_of_a_short_episode(agent, time_limit, gamma):
+    assert config_of(dict(env=Blank(time_limit=time_limit), agent=agent)).agent.gamma == gamma
+
+
 @pytest.mark.parametrize(
     ("time_limit", "flags", "steps"),
     [
