@@ -5,7 +5,7 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
-_SECONDS_PER_WORKER = 50e-6  # What each one adds to a step.
+_SECONDS_PER_WORKER = 100e-6  # Twice what each adds to a step, as first steps are twice as slow.
 
 
 @dataclasses.dataclass(frozen=True)

@@ -15,7 +15,7 @@ from jaxrl_e2e.system.errors import UsageError
 
 # For a vector env that does not say when it resets: the most steps, and the ends that are enough.
 _MOST_STEPS, _ENOUGH_ENDS = 2048, 16
-_ENOUGH_SECONDS = 0.5  # After such a step, no more are timed.
+_ENOUGH_SECONDS = 0.01  # After such a step, no more are timed.
 
 
 class StepCost(NamedTuple):
@@ -47,22 +47,24 @@ def rehearse(
     spaces.check_in_range(layout.observation_space, present)
     random, costs = np.random.default_rng(0), []
 
-    def measure() -> None:
-        began, computed = time.perf_counter(), time.process_time()
-        simulator.step()
-        costs.append(StepCost(time.perf_counter() - began, time.process_time() - computed))
-
     def step() -> None:
         _choose_actions(layout, buffers, random)
-        timed(measure)
+        timed(simulator.step)
+
+    def measure() -> None:
+        """All in one call of `timed`, which leaves the CPU's caches cold."""
+        for _ in range(steps):
+            _choose_actions(layout, buffers, random)
+            computed, began = time.process_time(), time.perf_counter()
+            simulator.step()
+            costs.append(StepCost(time.perf_counter() - began, time.process_time() - computed))
+            if simulator.is_over or costs[-1].seconds > _ENOUGH_SECONDS:
+                break
 
     if not layout.declares_autoreset:
         _check_autoreset(layout, buffers, step)
     elif not layout.has_waits:  # Unity's steps have been read already, to count its agents.
-        for _ in range(steps):
-            step()
-            if simulator.is_over or costs[-1].seconds > _ENOUGH_SECONDS:
-                break
+        timed(measure)
     return min(costs, default=StepCost())
 
 

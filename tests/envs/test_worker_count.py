@@ -44,10 +44,10 @@ class Timed(gymnasium.Env):
     ("env", "num_envs", "is_given", "workers"),
     [
         (dict(computes=4e-6), 16, False, 1),
-        (dict(computes=4e-6, warms_up=0.1), 16, False, 1),
-        (dict(computes=4e-6), 200, False, 4),  # 800 us in all: 200 each, and 200 for the workers.
+        (dict(computes=4e-6, warms_up=0.005), 16, False, 1),
+        (dict(computes=4e-6), 400, False, 4),  # 1,600 us in all: 400 each, and 400 for the workers.
         (dict(computes=1e-3), 16, False, CORES),
-        (dict(computes=1e-5, waits=0.005), 1, False, 10),
+        (dict(computes=1e-5, waits=0.005), 2, False, 10),
         (dict(computes=4e-6, draws=True), 16, False, CORES),
         (dict(computes=4e-6), 16, True, CORES),
     ],
