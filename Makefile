@@ -63,7 +63,7 @@ wheel: $(VENV)/.installed-dev
 	PYTHON=$(PYTHON) sh tests/try_wheel.sh
 
 benchmark: $(VENV)/.installed-dev
-	$(BIN)/python benchmarks/run.py speed $(WORKLOADS)
+	$(BIN)/python benchmarks/run.py headline $(WORKLOADS)
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

@@ -13,6 +13,7 @@ import statistics
 import subprocess
 import tempfile
 
+import table
 from peers import HERE, python_for
 
 MLP = dict(network="mlp", hidden_sizes=[64, 64], activation="tanh")
@@ -24,6 +25,8 @@ SAC = dict(agent="sac", env="Pendulum-v1", hidden_sizes=[256, 256], minibatch_si
 SAC |= dict(num_envs=4, warmup_steps=0, replay_size=100_000, total_steps=640, log_every=320)
 BREAKOUT = dict(env="Breakout-MinAtar", num_envs=64, num_minibatches=8, log_every=100_000)
 GYM_SAC = SAC | dict(env="gymnasium/Pendulum-v1", rollout_length=8)
+SMALL_SAC = GYM_SAC | dict(hidden_sizes=[64, 64], minibatch_size=100, num_envs=1)
+SMALL_SAC |= dict(total_steps=6400, log_every=640)
 CRAFTAX = dict(env="craftax/Craftax-Classic-Symbolic-v1", num_envs=64, rollout_length=64)
 CRAFTAX |= dict(total_steps=32_768, log_every=32_768)
 
@@ -61,11 +64,12 @@ WORKLOADS = {
     ),
     "sac": (SAC, [("ours", {}), ("ours", {"cores": 1}), ("rejax", {}), ("sb3", {})]),
     "gymnasium_sac": (GYM_SAC, [("ours", {"env_workers": 0}), ("ours", {}), ("sbx", {})]),
+    "small_sac": (SMALL_SAC, [("ours", {}), ("rltools", {})]),
     "sac_2_seeds": (SAC | dict(num_seeds=2), [("ours", {}), ("ours", {"cores": 1})]),
 }
 
 
-def compare(name, rounds):
+def compare(name, rounds=3):
     flags, sides = WORKLOADS[name]
     sides = [*sides, ("matmul", {})]
     processes, results = [], [[] for _ in sides]
@@ -91,19 +95,20 @@ def compare(name, rounds):
         for process in processes:
             process.communicate()
     peak = statistics.median(result["rate"] for result in results.pop())
-    print(f"\n{name}: large matrix products ran at {peak / 1e9:.0f} GFLOP/s")
-    first = statistics.median(result["rate"] for result in results[0])
+    ours = statistics.median(result["rate"] for result in results[0])
     for (side, own), runs in zip(sides, results, strict=False):
         rates = [run["rate"] for run in runs]
-        share = statistics.median(rates) * runs[0]["flops"] / peak
-        print(
-            f"  {side + ' ' + (json.dumps(own) if own else ''):<44}"
-            f"{statistics.median(rates):>9,.0f} steps/s ({min(rates):,.0f} to {max(rates):,.0f}); "
-            f"the first row is {first / statistics.median(rates):.2f}x this; "
-            f"compile {runs[0]['compile']:.1f} s; peak {runs[0]['peak_gb']:.2f} GB"
-            + f"; {share:.0%} of that matmul rate"
-            * bool(share),
-            flush=True,
+        median, first = statistics.median(rates), runs[0]
+        notes = [f"compiles in {first['compile']:.1f} s", f"{first['peak_gb']:.2f} GB"]
+        if first["flops"]:
+            notes += [f"{median * first['flops'] / peak:.0%} of {peak / 1e9:.0f} GFLOP/s"]
+        table.row(
+            work=name,
+            side=" ".join([side, *(f"{flag}={x}" for flag, x in own.items())]),
+            median=f"{median:,.0f} steps/s",
+            each=[f"{rate:,.0f}" for rate in rates],
+            ratio=None if runs is results[0] else ours / median,
+            notes=notes,
         )
 
 
@@ -114,5 +119,6 @@ if __name__ == "__main__":
     arguments = parser.parse_args()
     if unknown := set(arguments.workloads) - set(WORKLOADS):
         parser.error(f"unknown workloads {sorted(unknown)}; choose from {', '.join(WORKLOADS)}")
+    table.header()
     for workload in arguments.workloads or WORKLOADS:
         compare(workload, arguments.rounds)

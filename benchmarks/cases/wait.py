@@ -1,6 +1,6 @@
 """Seconds from a command to a good policy: our defaults, beside each peer's tuned settings.
 
-    python benchmarks/run.py wait [TASK ...] [--seeds=5] [--sides=ours,sb3] [--max_minutes=2]
+    python benchmarks/run.py wait [TASK ...] [--seeds=5] [--peers=sb3,sbx] [--max_minutes=2]
 
 The clock starts with the process, and stops when its last 20 training episodes reach the goal.
 Each side that compiles runs with an empty cache, and then again with the cache that this left.
@@ -20,6 +20,7 @@ import time
 from pathlib import Path
 
 import results
+import table
 from peers import HERE, python_for
 
 ON_DEVICE, IN_PYTHON = ("ours", "rejax"), ("ours", "sb3", "sbx")
@@ -35,6 +36,7 @@ TASKS = {
     "python_pendulum_sac": ("gymnasium/Pendulum-v1", "sac", -200, (*IN_PYTHON, "rltools")),
     "pong": ("Pong-v5", "ppo", -15, ("ours", "sb3")),
 }
+SHORT_TASKS = [name for name in TASKS if name != "pong"]
 
 
 def seconds_to_goal(side, task, folder, limit):
@@ -69,9 +71,27 @@ def cold_and_warm(side, name, seed, limit):
     def measure():
         with tempfile.TemporaryDirectory() as folder:
             cold = seconds_to_goal(side, task, folder, limit)
-            return cold, seconds_to_goal(side, task, folder, limit) if has_warm_start else cold
+            return cold, seconds_to_goal(side, task, folder, limit) if has_warm_start else None
 
     return results.kept(Path("runs/wait", f"{name}_{side}_{seed}.json"), measure)
+
+
+def compare(name, seeds=range(5), peers=None, max_minutes=None):
+    sides = [side for side in TASKS[name][-1] if side == "ours" or peers is None or side in peers]
+    limit = 60 * (max_minutes or (60 if name == "pong" else 2))
+    by_seed = [[cold_and_warm(side, name, seed, limit) for side in sides] for seed in seeds]
+    ours = statistics.median(cold for (cold, _), *_ in by_seed)
+    for side, pairs in zip(sides, zip(*by_seed, strict=True), strict=True):
+        cold, warm = zip(*pairs, strict=True)
+        median = statistics.median(cold)
+        table.row(
+            work=f"{name} to {TASKS[name][2]}",
+            side=side,
+            median=f"{median:.1f} s",
+            each=[f"{x:.1f}" if x < math.inf else "never" for x in cold],
+            ratio=None if side == "ours" else median / ours,
+            notes=[] if None in warm else [f"warm {statistics.median(warm):.1f} s"],
+        )
 
 
 def main():
@@ -79,23 +99,15 @@ def main():
     parser.add_argument("tasks", nargs="*")
     parser.add_argument("--seeds", type=int, default=5)
     parser.add_argument("--first_seed", type=int, default=0)
-    parser.add_argument("--sides", default="ours,rejax,sb3,sbx,rltools")
+    parser.add_argument("--peers", type=lambda text: text.split(","), help="Default: all.")
     parser.add_argument("--max_minutes", type=float, help="Default: 2, and 60 for Pong.")
     given = parser.parse_args()
     if unknown := set(given.tasks) - TASKS.keys():
         raise SystemExit(f"Unknown tasks {sorted(unknown)}. Choose from {', '.join(TASKS)}.")
-    print("| Task | Side | Empty cache | Each seed | Warm | ÷ ours |\n" + "|---" * 6 + "|")
+    table.header()
+    seeds = range(given.first_seed, given.first_seed + given.seeds)
     for name in given.tasks or TASKS:
-        sides = [side for side in TASKS[name][-1] if side in given.sides.split(",")]
-        limit = 60 * (given.max_minutes or (60 if name == "pong" else 2))
-        seeds = range(given.first_seed, given.first_seed + given.seeds)
-        table = [[cold_and_warm(side, name, seed, limit) for side in sides] for seed in seeds]
-        ours = statistics.median(row[0][0] for row in table)
-        for side, pairs in zip(sides, zip(*table, strict=True), strict=True):
-            cold, warm = map(statistics.median, zip(*pairs, strict=True))
-            each = " ".join(f"{pair[0]:.1f}" for pair in pairs)
-            ratio = f"{cold / ours:.2f}" if sides[0] == "ours" else ""
-            print(f"| {name} | {side} | {cold:.1f} | {each} | {warm:.1f} | {ratio} |", flush=True)
+        compare(name, seeds, given.peers, given.max_minutes)
 
 
 if __name__ == "__main__":

@@ -52,7 +52,7 @@ def rehearse(
         timed(simulator.step)
 
     def measure() -> None:
-        """All in one call of `timed`, which leaves the CPU's caches cold."""
+        """Back to back, since each call of `timed` leaves the CPU's caches cold."""
         for _ in range(steps):
             _choose_actions(layout, buffers, random)
             computed, began = time.process_time(), time.perf_counter()

@@ -9,6 +9,7 @@ from typing import Any, ClassVar, Self
 import flax.linen as nn
 import jax.numpy as jnp
 
+from jaxrl_e2e import backend
 from jaxrl_e2e.agents.parts import minibatches
 from jaxrl_e2e.core import schedules, settings, spaces
 from jaxrl_e2e.core.settings import setting
@@ -146,7 +147,9 @@ class Agent:
     memory: str = _network("none", "A recurrent layer.", choices=tuple(memory.WIDTHS))
     memory_size: int = _network(64, "Units of the recurrent layer.", low=1, high=2**16)
     precision: str = _network(
-        "float32", "The dtype in which torsos compute.", choices=("float32", "bfloat16")
+        "auto",
+        "The dtype in which torsos compute. auto is bfloat16 where that is known to be faster.",
+        choices=("auto", "float32", "bfloat16"),
     )
     critic_obs: tuple[str, ...] | None = _network(
         None,
@@ -268,7 +271,7 @@ class Agent:
             layer_norm=self.layer_norm,
             memory=self.memory,
             memory_size=self.memory_size,
-            dtype=jnp.dtype(self.precision),
+            dtype=jnp.dtype(self.precision_on(platform)),
             platform=platform,
             critic_obs=selection.critic_paths(observation_space, self.critic_obs or ()),
             scale_float_images=self.scale_float_images,
@@ -282,6 +285,17 @@ class Agent:
                 f"module, not {network!r:.60}."
             )
         return Model(network, architecture, head)
+
+    def precision_on(self, platform: str) -> str:
+        """What `--precision` comes to on this machine. Call it on the result of `resolve`.
+
+        Args:
+            platform: As for `model`.
+        """
+        if self.precision != "auto":
+            return self.precision
+        width = selection.square_layer_width(self.network, self.hidden_sizes or ())
+        return "bfloat16" if backend.tuning_for(platform).gains_by_bfloat16(width) else "float32"
 
     def build_network(self, architecture: torsos.Architecture, head: Head) -> nn.Module:
         """A Flax module from `Inputs` to a `Prediction`.

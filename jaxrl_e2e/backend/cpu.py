@@ -7,7 +7,7 @@ import jax
 import numpy as np
 from jax.experimental.buffer_callback import buffer_callback
 
-from jaxrl_e2e.backend import resources
+from jaxrl_e2e.backend import hardware, resources
 from jaxrl_e2e.backend.mesh import MeshAxes
 from jaxrl_e2e.backend.tuning import CompilerOptions, HostFunction, PerfConfig, Tuning, Workload
 from jaxrl_e2e.core.types import Array
@@ -29,6 +29,7 @@ _ONE_THREAD: CompilerOptions = {
 }
 _YNNPACK = "xla_cpu_experimental_ynn_fusion_type"  # Which operations go to that library.
 _PRODUCTS_PER_DEVICE = 8e6  # In a gradient step, to repay the device's part of the all-reduce.
+_WIDTH_FOR_AMX = 256
 
 
 class CpuTuning(Tuning):
@@ -41,8 +42,8 @@ class CpuTuning(Tuning):
             slice_samples = min(max(2**16 // workload.inputs, 128), 512)
         devices = workload.minibatch_samples / math.ceil(_PRODUCTS_PER_DEVICE / workload.products)
         options = _compiler_options(workload)
-        # With tiny products, or a device on every core, more threads only cost time.
-        if axes and (devices < 1 or 2 * axes.local_devices > resources.usable_cores()):
+        # With small products, or a device on every core, more threads only cost time.
+        if axes and (devices < 2 * axes.data or 2 * axes.local_devices > resources.usable_cores()):
             options |= _ONE_THREAD
         # Two devices sum far more cheaply than many, unless their callbacks contend for the GIL.
         is_pair_worthwhile = devices >= 1 / 2 and not workload.is_hosted
@@ -63,6 +64,10 @@ class CpuTuning(Tuning):
 
     def evaluates_in_turn(self, episodes_at_once: int) -> bool:
         return episodes_at_once > 64
+
+    def gains_by_bfloat16(self, width: int) -> bool:
+        """Without AMX, converting to and fro costs what the products gain, even with AVX-512's."""
+        return width >= _WIDTH_FOR_AMX and "amx_bf16" in hardware.cpu_features()
 
     def call_host(
         self, function: HostFunction, shapes: list[jax.ShapeDtypeStruct], *arguments: Array

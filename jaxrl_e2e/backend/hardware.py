@@ -1,5 +1,6 @@
-"""Which accelerators a machine has, and which of them a process sees."""
+"""What a machine's CPU can do, which accelerators it has, and which of them a process sees."""
 
+import functools
 import glob
 import importlib.util
 import os
@@ -7,6 +8,7 @@ import re
 import subprocess
 import sys
 from collections.abc import Mapping
+from pathlib import Path
 
 from jaxrl_e2e.backend import resources
 from jaxrl_e2e.system.errors import UsageError, install_hint
@@ -51,6 +53,13 @@ def explain_failure(platform: str | None, reason: str) -> str:
 
 def _has_plugin(is_tpu: bool) -> bool:
     return importlib.util.find_spec("libtpu" if is_tpu else "jax_plugins") is not None
+
+
+@functools.cache
+def cpu_features() -> frozenset[str]:
+    """Linux's names for them, among other words. Empty on other systems."""
+    listing = Path("/proc/cpuinfo")
+    return frozenset(listing.read_text().split() if listing.exists() else ())
 
 
 def is_nvidia_card_present() -> bool:

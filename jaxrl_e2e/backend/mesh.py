@@ -11,6 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.flatten_util import ravel_pytree
 from jax.sharding import Mesh
 
 from jaxrl_e2e.core.types import Array
@@ -41,6 +42,13 @@ class MeshAxes:
     def psum(self, tree: _Pytree) -> _Pytree:
         """The sum over the devices that share a member."""
         return lax.psum(tree, "data") if self.data > 1 else tree
+
+    def psum_as_one(self, floats: _Pytree) -> _Pytree:
+        """`psum` through one vector. CPU devices wait for each other once for every array."""
+        if self.data == 1:
+            return floats
+        vector, unravel = ravel_pytree(floats)
+        return unravel(self.psum(vector))
 
     def pmax(self, x: Array) -> Array:
         return lax.pmax(x, "data") if self.data > 1 else x

@@ -111,6 +111,10 @@ class Tuning:
         """Whether a dense, separate critic runs once on a whole rollout, and not at every step."""
         return num_envs <= 16
 
+    def gains_by_bfloat16(self, width: int) -> bool:
+        """Whether a dense network with layers of this width is known to be faster in bfloat16."""
+        return False
+
     def dense_product(self, x: Array, kernel: Array, *args: Any, **kwargs: Any) -> Array:
         """`lax.dot_general`, as a dense layer calls it: on [..., in] and [in, out]."""
         return lax.dot_general(x, kernel, *args, **kwargs)

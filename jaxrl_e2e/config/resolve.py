@@ -15,7 +15,7 @@ from jaxrl_e2e.agents.base import Agent
 from jaxrl_e2e.backend import xla_options
 from jaxrl_e2e.config import defaults, flagfiles, inheritance, presets, resume, sources
 from jaxrl_e2e.config.config import Config, hyper_of
-from jaxrl_e2e.config.options import Options, env_options
+from jaxrl_e2e.config.options import Options, env_options, platform_of
 from jaxrl_e2e.config.stored import METADATA, StoredRun
 from jaxrl_e2e.core import schedules, settings
 from jaxrl_e2e.core.settings import Json, Values
@@ -110,8 +110,9 @@ def resolve(
     explicit, cls = _explicit(given, stored), given.agent_class
     with envs.naming_the_original(explicit.get("env")):
         if stored:
-            if explicit.get("preset") == presets.AUTO:  # It may have chosen a named one.
-                del explicit["preset"]
+            for name in ("preset", "precision"):  # The run keeps what it has chosen.
+                if explicit.get(name) == "auto":
+                    del explicit[name]
             base = _stored_values(stored, explicit, cls)
             if isinstance(explicit.get("env"), str):
                 explicit["env"] = envs.full_name(explicit["env"], stored.flags["env"])
@@ -182,6 +183,7 @@ def _build(
     if not isinstance(agent, Agent) or agent.hidden_sizes is None:
         name = given.agent_class.__name__
         raise UsageError(f"{name}.resolve must return the agent from super().resolve(env).")
+    agent = agent.replace(precision=agent.precision_on(platform_of(options)))
     if options.central_critic and not (agent.has_critic and WORLD_KEY in (agent.critic_obs or ())):
         raise UsageError(
             f"--central_critic needs an agent with a critic, such as ppo, impala or sac, and any "

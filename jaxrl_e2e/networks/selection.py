@@ -1,5 +1,6 @@
 """From the network settings and an env's observation space to what is built."""
 
+import itertools
 from collections.abc import Callable, Sequence
 
 import flax.linen as nn
@@ -28,6 +29,13 @@ def choose_network(network: Network, space: spaces.Space) -> Network:
             f"observation is {space}. Use --network={torsos.fitting_network(space)}."
         )
     return network
+
+
+def square_layer_width(network: Network, hidden_sizes: Sequence[int]) -> int:
+    """The most inputs and outputs that a hidden layer has both of. 0 unless all are dense."""
+    if network == "residual":
+        return max(hidden_sizes, default=0)
+    return max(map(min, itertools.pairwise(hidden_sizes)), default=0) if network == "mlp" else 0
 
 
 def choose_critic_obs(keys: tuple[str, ...] | None, space: spaces.Space) -> tuple[str, ...]:

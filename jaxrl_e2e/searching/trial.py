@@ -27,7 +27,8 @@ from jaxrl_e2e.training import build, session, train, weight_sources
 from jaxrl_e2e.training.hooks.base import CALLBACK, Hook, MakeHook, Start
 
 CACHED_PROGRAMS = 16
-_DATA = ("seed", "total_steps", "run_dir", "log_every")  # Like the floats, they shape no program.
+# Like the floats, these shape no program.
+_DATA = ("seed", "total_steps", "schedule_steps", "run_dir", "log_every")
 
 
 @dataclasses.dataclass

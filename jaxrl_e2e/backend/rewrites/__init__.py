@@ -13,13 +13,13 @@ from jax import lax
 from jax.extend import core
 
 from jaxrl_e2e.backend.analysis.costs import shapes_of
-from jaxrl_e2e.backend.rewrites import convolutions, lapack
+from jaxrl_e2e.backend.rewrites import convolutions, lapack, products
 
 _Result = TypeVar("_Result")
 
 
 def with_cpu_rewrites(f: Callable[..., _Result]) -> Callable[..., _Result]:
-    """The same function, with LAPACK calls in small batches and convolutions in their fast form."""
+    """The same function, with LAPACK calls in small batches, and layers in their fast forms."""
 
     @functools.wraps(f)
     def rewritten(*args: object) -> _Result:
@@ -31,7 +31,7 @@ def with_cpu_rewrites(f: Callable[..., _Result]) -> Callable[..., _Result]:
 
 
 def _replacement(eqn: core.JaxprEqn) -> Callable[..., object] | None:
-    return lapack.replacement(eqn) or convolutions.replacement(eqn)
+    return lapack.replacement(eqn) or convolutions.replacement(eqn) or products.replacement(eqn)
 
 
 def _needs_rewrite(eqn: core.JaxprEqn) -> bool:

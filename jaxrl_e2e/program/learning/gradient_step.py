@@ -188,7 +188,7 @@ class GradientStep:
     def apply(self, carry: LearnerCarry, local: GradientSums) -> LearnerCarry:
         """Add up a minibatch's sums over the devices, clip the gradient, and take the step."""
         agent, pack, number = self.agent, self._optimizer.pack, self._number(carry)
-        gradient, sums = self.layout.axes.psum((pack(local.gradient), local.sums))
+        gradient, sums = self.layout.axes.psum_as_one((pack(local.gradient), local.sums))
         samples = sums[0]
         carry = self._watch_kl(carry, sums)
         if trainable := agent.trainable(number):

@@ -113,7 +113,7 @@ class Learning:
         # Discrete actions stay valid under NaN weights, so only the weights themselves can tell.
         # A user's optimiser may rightly hold infinity.
         optimizer = carry.optimizer if optimizers.is_built_in(agent) else None
-        changed = carry.weights, optimizer, ravel_pytree((moments, carry.norms))[0]
+        changed = ravel_pytree((carry.weights, optimizer, moments, carry.norms))[0]
 
         weight = (carry.sums[0] > 0).astype(jnp.float32)  # Zero if there was no valid sample.
         metrics = carry.metrics(self.layout.diagnostics)

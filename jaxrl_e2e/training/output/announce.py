@@ -34,6 +34,7 @@ def overview(
     flags, shapes = config.flags, program.update.shapes.scored
     network = " ".join(filter(None, [flags["network"], "x".join(map(str, flags["hidden_sizes"]))]))
     network += "" if flags["memory"] == "none" else f" + {flags['memory']}"
+    network += "" if flags["precision"] == "float32" else f" in {flags['precision']}"
     agent = f"{flags['agent']}, preset {flags['preset']}, {network}, {shapes.num_weights:,} weights"
     swept = [f"{len(values)} {name}" for name, values in config.hyper.items() if len(values) > 1]
     members = " x ".join([*swept, plural(config.options.num_seeds, "seed")])
