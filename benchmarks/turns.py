@@ -12,9 +12,11 @@ if "cores" in FLAGS:
 
 def serve(measure, flops=lambda: 0):
     """`measure` returns steps per second and seconds of compiling, `flops` those of one step."""
-    print("ready", flush=True)
+    replies = os.fdopen(os.dup(1), "w")
+    os.dup2(2, 1)  # Some peers print as they go.
+    print("ready", file=replies, flush=True)
     for _ in sys.stdin:
         rate, compiling = measure()
         peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9
         result = {"rate": rate, "compile": compiling, "peak_gb": peak, "flops": flops()}
-        print(json.dumps(result), flush=True)
+        print(json.dumps(result), file=replies, flush=True)
