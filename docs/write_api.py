@@ -24,13 +24,16 @@ SECTIONS = {
     | dict.fromkeys(["TimeStep", "Box", "Discrete"], ""),
     "Writing an agent": {
         "Agent": "resolve build_network init_params init_state update_state noise act prepare "
-        "make_minibatches loss learning_rates trainable constrain init_target update_target",
+        "make_minibatches loss learning_rates trainable constrain init_target update_target "
+        "update_replay revise_replay pretraining_loss",
         "OnPolicyAgent": "discount",
-        "OffPolicyAgent": "sample_transitions",
+        "OffPolicyAgent": "sample_transitions draw_ages reader read_transitions",
+        "ReplayReader": "row is_step position steps_left inputs",
+        "Shard": "mean split uniform",
         "Model": "__call__ policy_and_value apply random scale_reward",
         "Moments": "zeros update standardize",
     }
-    | dict.fromkeys(["Torso", "Inputs", "Prediction", "Trajectory", "Transitions", "Shard"], "")
+    | dict.fromkeys(["Torso", "Inputs", "Prediction", "Trajectory", "Transitions", "Origin"], "")
     | dict.fromkeys(["setting", "gae", "check_agent"], ""),
     "Errors": {"UsageError": "", "RunError": ""},
 }

@@ -13,6 +13,7 @@ from jax.typing import DTypeLike
 
 from jaxrl_e2e.agents.checks import strongly_typed
 from jaxrl_e2e.core import masks, spaces
+from jaxrl_e2e.core.goals import Goals
 from jaxrl_e2e.core.program_env import HostedEnv, ProgramEnv
 from jaxrl_e2e.core.trees import select_rows
 from jaxrl_e2e.core.types import (
@@ -25,7 +26,7 @@ from jaxrl_e2e.core.types import (
     PerSlot,
     TimeStep,
 )
-from jaxrl_e2e.envs import effects, repeat, resets
+from jaxrl_e2e.envs import effects, goals, repeat, resets
 from jaxrl_e2e.envs import params as env_params
 from jaxrl_e2e.envs.device import DeviceEnv
 from jaxrl_e2e.envs.options import EnvOptions
@@ -104,6 +105,15 @@ class StandardEnv(ProgramEnv):
     def scored(self) -> "StandardEnv":
         """The team whose returns are the run's, as an env."""
         return self.teams[self.scored_team]
+
+    def goals(self) -> Goals:
+        if self._options.action_repeat > 1 or self.has_turns or self.has_waits:
+            raise UsageError(
+                "--hindsight gives each step the reward of one goal, so it cannot be used with "
+                "--action_repeat, in a game of turns, or where agents wait."
+            )
+        owner = getattr(self.inner, "sample", None) if self.is_hosted else self.inner
+        return goals.of(owner, self.frame_space, self.is_hosted)
 
     def order_masks_for(self, space: spaces.ActionSpace) -> None:
         """From now on, give masks as a policy on this space reads them."""

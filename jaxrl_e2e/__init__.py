@@ -11,9 +11,11 @@ if TYPE_CHECKING:
     from jaxrl_e2e.agents.base import Agent
     from jaxrl_e2e.agents.dqn import DQN
     from jaxrl_e2e.agents.impala import IMPALA
-    from jaxrl_e2e.agents.off_policy import OffPolicyAgent, Transitions
+    from jaxrl_e2e.agents.off_policy import OffPolicyAgent
     from jaxrl_e2e.agents.on_policy import OnPolicyAgent
+    from jaxrl_e2e.agents.parts.replay import ReplayReader
     from jaxrl_e2e.agents.parts.returns import gae
+    from jaxrl_e2e.agents.parts.transitions import Origin, Transitions
     from jaxrl_e2e.agents.ppo import PPO
     from jaxrl_e2e.agents.pqn import PQN
     from jaxrl_e2e.agents.sac import SAC
@@ -50,9 +52,11 @@ __all__ = [
     "Moments",
     "OffPolicyAgent",
     "OnPolicyAgent",
+    "Origin",
     "Policy",
     "Prediction",
     "Program",
+    "ReplayReader",
     "Run",
     "RunError",
     "Shard",
@@ -79,7 +83,9 @@ _MODULES = {
     "agents.base": ["Agent"],
     "agents.dqn": ["DQN"],
     "agents.impala": ["IMPALA"],
-    "agents.off_policy": ["OffPolicyAgent", "Transitions"],
+    "agents.off_policy": ["OffPolicyAgent"],
+    "agents.parts.replay": ["ReplayReader"],
+    "agents.parts.transitions": ["Origin", "Transitions"],
     "agents.on_policy": ["OnPolicyAgent"],
     "agents.ppo": ["PPO"],
     "agents.pqn": ["PQN"],

@@ -1,4 +1,4 @@
-"""One small env in every form: on the device and in Python, with masks, teams and turns."""
+"""One small env in every form: on the device and in Python, with masks, teams, turns and goals."""
 
 import jax
 import jax.numpy as jnp
@@ -11,20 +11,51 @@ AGENTS = ["left_0", "right_0", "left_1"]
 LIMIT = 5
 
 
-class OnDevice(rl.DeviceEnv):
+class _Forms:
+    """With `goals`, x is what has been achieved. With `choices`, a second one has no effect."""
+
+    def _choose_form(self, goals, choices):
+        self.goals, self.choices, box = goals, choices, spaces.Box(-9, 9, (3,))
+        self.observed = spaces.Dict(achieved_goal=box, desired_goal=box) if goals else box
+        self.actions = spaces.MultiDiscrete([3, 2]) if choices else spaces.Discrete(3)
+
+    def _seen(self, x):
+        return {"achieved_goal": x, "desired_goal": 0 * x} if self.goals else x
+
+    def _legal(self, x, numpy=np):
+        mask = x > x.min(-1, keepdims=True)
+        return numpy.concatenate([mask, x[..., :2] < np.inf], -1) if self.choices else mask
+
+    def compute_reward(self, achieved, desired, info):
+        return -abs(achieved - desired).sum(-1)
+
+
+def demonstrations(masks, goals, choices, agents):
+    """Ten episodes of one step."""
+    env, random = _Forms(), np.random.default_rng(0)
+    env._choose_form(goals, choices)
+    x, after = random.normal(size=(2, 10, agents, 3))
+    action = np.stack([x.argmax(-1), x.argmin(-1) % 2], -1) if choices else x.argmax(-1)
+    steps = dict(observation=env._seen(x), next_observation=env._seen(after), action=action)
+    mask = env._legal(x) if masks else None
+    return steps | dict(reward=x.max(-1), terminated=x[..., 0] > -1, action_mask=mask)
+
+
+class OnDevice(_Forms, rl.DeviceEnv):
     """Action i pays x[i]. With masks, the action with the lowest x is illegal, and pays NaN."""
 
-    observation_space, action_space = rl.Box(-9, 9, (3,)), rl.Discrete(3)
     time_limit = LIMIT
 
-    def __init__(self, masks, teams, turns):
+    def __init__(self, masks, teams, turns, goals=False, choices=False):
+        self._choose_form(goals, choices)
+        self.observation_space, self.action_space = self.observed, self.actions
         self.masks, self.turns, self.shape = masks, turns, (len(AGENTS), 3) if teams else (3,)
         if teams:
             self.num_agents, self.agent_names = len(AGENTS), tuple(AGENTS)
 
     def _show(self, x, player):
-        mask = x > x.min(-1, keepdims=True) if self.masks else None
-        return rl.TimeStep(x, action_mask=mask, player=player if self.turns else None)
+        mask = self._legal(x, jnp) if self.masks else None
+        return rl.TimeStep(self._seen(x), action_mask=mask, player=player if self.turns else None)
 
     def reset_one(self, key):
         x = jax.random.normal(key, self.shape)
@@ -32,7 +63,9 @@ class OnDevice(rl.DeviceEnv):
 
     def step_one(self, state, action, key):
         x, player = state
-        reward = jnp.take_along_axis(x, action[..., None], -1)[..., 0]
+        reward = jnp.take_along_axis(x, action[..., :1] if self.choices else action[..., None], -1)[
+            ..., 0
+        ]
         reward = jnp.where(self.masks & (reward == x.min(-1)), jnp.nan, reward)
         x = jax.random.normal(key, self.shape)
         player = jnp.where(x.ravel()[1] > 1, player, 1 - player)  # Sometimes it moves again.
@@ -40,12 +73,11 @@ class OnDevice(rl.DeviceEnv):
         return (x, player), shown._replace(reward=reward, terminated=x.ravel()[0] > 1)
 
 
-class _InPython:
+class _InPython(_Forms):
     """The same game. It raises on an illegal action."""
 
-    OBSERVED, ACTIONS = spaces.Box(-9, 9, (3,)), spaces.Discrete(3)
-
-    def __init__(self, masks):
+    def __init__(self, masks, goals=False, choices=False):
+        self._choose_form(goals, choices)
         self.masks, self.random = masks, np.random.default_rng(0)
         self._begin(None)
 
@@ -55,13 +87,15 @@ class _InPython:
 
     def _advance(self, actions):
         """The rewards, and whether the episode terminated or was cut."""
-        rewards = [float(x[action]) for x, action in zip(self.x, actions, strict=False)]
+        rewards = [
+            float(x[np.ravel(action)[0]]) for x, action in zip(self.x, actions, strict=False)
+        ]
         assert not (self.masks and np.isin(rewards, self.x.min(1)).any())
         self.time, self.x = self.time + 1, self.random.normal(size=self.x.shape)
         return rewards, bool(self.x[0, 0] > 1), self.time == LIMIT
 
     def _info(self, agent):
-        return {"action_mask": self.x[agent] > self.x[agent].min()} if self.masks else {}
+        return {"action_mask": self._legal(self.x[agent])} if self.masks else {}
 
     def get_state(self):
         return [self.time, self.x, self.random.bit_generator.state]
@@ -73,23 +107,24 @@ class _InPython:
 class Single(_InPython):
     """Gymnasium's API."""
 
-    observation_space, action_space = _InPython.OBSERVED, _InPython.ACTIONS
+    observation_space = property(lambda self: self.observed)
+    action_space = property(lambda self: self.actions)
 
     def reset(self, *, seed=None, options=None):
         self._begin(seed)
-        return self.x[0], self._info(0)
+        return self._seen(self.x[0]), self._info(0)
 
     def step(self, action):
         (reward,), *ends = self._advance([action])
-        return self.x[0], reward, *ends, self._info(0)
+        return self._seen(self.x[0]), reward, *ends, self._info(0)
 
 
 class _Several(_InPython):
     def observation_space(self, agent):
-        return self.OBSERVED
+        return self.observed
 
     def action_space(self, agent):
-        return self.ACTIONS
+        return self.actions
 
 
 class Parallel(_Several):
@@ -99,7 +134,7 @@ class Parallel(_Several):
 
     def _by_agent(self):
         infos = {agent: self._info(number) for number, agent in enumerate(AGENTS)}
-        return dict(zip(AGENTS, self.x, strict=True)), infos
+        return dict(zip(AGENTS, map(self._seen, self.x), strict=True)), infos
 
     def reset(self, seed=None, options=None):
         self._begin(seed)
@@ -133,7 +168,7 @@ class InTurns(_Several):
         self._publish(reward, *ends)
 
     def observe(self, agent):
-        return self.x[0]
+        return self._seen(self.x[0])
 
     def last(self):
         raise NotImplementedError  # It only marks the API.

@@ -262,3 +262,41 @@ class Hybrid(rl.DeviceEnv):
     def step_one(self, cue, action, key):
         reward = (action["rest"][0] == 1 + cue) - jnp.abs(action["force"][0] - 2 - 4 * cue) / 4
         return cue, rl.TimeStep(cue, reward, True)
+
+
+class Recall(rl.DeviceEnv):
+    """Shows a cue in the first of five steps. The last pays 1 for its sign, and else -1."""
+
+    observation_space = rl.Box(-1, 4, (2,))
+
+    def __init__(self, is_continuous=False):
+        self.action_space = rl.Box(-1, 1, ()) if is_continuous else rl.Discrete(2)
+
+    def reset_one(self, key):
+        cue = jax.random.rademacher(key, ())
+        return (cue, 0), rl.TimeStep(jnp.array([cue, 0]))
+
+    def step_one(self, state, action, key):
+        cue, time = state
+        reward = (time == 4) * jnp.where(action > 0, cue, -cue)
+        return (cue, time + 1), rl.TimeStep(jnp.array([0, time + 1]), reward, time == 4)
+
+
+class Switches(rl.DeviceEnv):
+    """Two steps. Each pays 1 for matching the cue in one choice, and a tenth of the other."""
+
+    observation_space, action_space = rl.Discrete([2, 3]), rl.Discrete([2, 4], start=[5, 0])
+
+    def _show(self, cue, time):  # The value 3 is illegal.
+        return rl.TimeStep(jnp.array([cue, time]), action_mask=jnp.arange(6) < 5)
+
+    def reset_one(self, key):
+        cue = jax.random.randint(key, (), 0, 2)
+        return (cue, 0), self._show(cue, 0)
+
+    def step_one(self, state, action, key):
+        cue, time = state
+        reward = jnp.where(action[1] == 3, jnp.nan, (action[0] - 5 == cue) + action[1] / 10)
+        return (cue, time + 1), self._show(cue, time + 1)._replace(
+            reward=reward, terminated=time == 1
+        )

@@ -57,8 +57,18 @@ def assert_holds(ring, replay, trajectories, restarts, n_step):
     valid[[x * length - 1 for x in restarts if x <= update]] = False
 
     ages = np.arange(min(update + 1, ring.rollouts) * length, dtype=np.int32)
-    read = jax.jit(ring.read, static_argnums=2)
-    steps = jax.device_get(read(replay, ages[:, None].repeat(SLOTS, 1), n_step, np.int32(update)))
+
+    @jax.jit
+    def read(replay, age):
+        reader = ring.reader(replay, np.int32(update))
+        episodes = (reader.position(age), reader.steps_left(age)) if ring.has_positions else None
+        return reader.steps(age, n_step), episodes
+
+    steps, episodes = jax.device_get(read(replay, ages[:, None].repeat(SLOTS, 1)))
+    if ring.has_priorities:  # No error is known, so all steps that can be drawn have the same.
+        rows = (len(valid) - 1 - ages) % ring.rows
+        assert (replay.priority[rows] == valid[::-1][: len(ages)]).all()
+        assert replay.priority.sum() == replay.priority[rows].sum()
 
     def at(tree, row, slot):
         return [x[row, slot].tolist() for x in jax.tree.leaves(tree)]
@@ -67,6 +77,9 @@ def assert_holds(ring, replay, trajectories, restarts, n_step):
         first = len(valid) - 1 - age
         taken = [*valid[first : first + n_step, slot], False].index(False)
         assert steps.is_taken[age, slot].tolist() == [k < taken for k in range(n_step)]
+        if episodes is not None:
+            assert episodes[0][age, slot] == [*valid[:first, slot][::-1], False].index(False)
+            assert episodes[1][age, slot] == [*valid[first:, slot], False].index(False)
         if taken:
             rows = slice(first, first + taken)
             assert at(steps.inputs, age, slot) == at(every.inputs, first, slot)

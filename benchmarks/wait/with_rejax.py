@@ -7,7 +7,7 @@ import rejax
 from finish_line import AGENT, ENV, SEED, record
 from gymnax.wrappers.purerl import GymnaxWrapper
 
-MOST_STEPS, STEPS_PER_LOOK = 500_000, 1000
+MOST_STEPS, STEPS_PER_LOOK = 10_000_000, 1000
 SMALL_PPO = dict(num_envs=5, num_steps=100, num_epochs=5, num_minibatches=5, learning_rate=7.5e-4)
 SMALL_PPO |= dict(agent_kwargs={"activation": "tanh"}, max_grad_norm=0.5, ent_coef=0.01)
 SWISH = dict(agent_kwargs={"activation": "swish"}, normalize_observations=True)

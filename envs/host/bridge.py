@@ -41,9 +41,13 @@ class HostBridge(HostedEnv):
         layout: Of the pools' buffers.
         open_pool: Starts the simulators of one pool.
         options: The workers, the timeout and the platform.
+
+    Attributes:
+        sample: If it is a Python env with goals, a closed instance that can still compare them.
     """
 
     host: SimulatorHost
+    sample: object = None
 
     def __init__(self, layout: Layout, open_pool: OpenPool, options: EnvOptions):
         self.observation_space, self.action_space = layout.observation_space, layout.action_space

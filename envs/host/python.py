@@ -11,6 +11,8 @@ from typing import TypeVar
 import numpy as np
 import psutil
 
+from jaxrl_e2e.core import spaces
+from jaxrl_e2e.core.goals import DESIRED
 from jaxrl_e2e.envs.host import multiagent, rehearsal, remote, simulators, turns, vector, wire
 from jaxrl_e2e.envs.host.bridge import HostBridge
 from jaxrl_e2e.envs.host.buffers import Layout
@@ -70,6 +72,8 @@ def make(name: str, sample: PythonEnv, factory: Factory, options: EnvOptions) ->
     pool = ProcessPool if options.workers else LocalPool
     bridge = HostBridge(layout, functools.partial(pool, factory, layout), options)
     bridge.has_hidden_information = is_turn_based and sample.has_hidden_information
+    if DESIRED in spaces.part_names(layout.observation_space):
+        bridge.sample = sample
     owners = getattr(sample, "spec", None), sample
     limits = (getattr(owner, field, None) for owner in owners for field in _TIME_LIMITS)
     bridge.time_limit = next((limit for limit in limits if isinstance(limit, int)), None)

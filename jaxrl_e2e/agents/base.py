@@ -2,17 +2,16 @@
 
 import copy
 import dataclasses
-import functools
 from collections.abc import Mapping
-from typing import Any, ClassVar, Self
+from typing import ClassVar, Self
 
 import flax.linen as nn
 import jax.numpy as jnp
 
 from jaxrl_e2e import backend
-from jaxrl_e2e.agents.parts import minibatches
+from jaxrl_e2e.agents.common_settings import CommonSettings
+from jaxrl_e2e.agents.parts import cloning, minibatches
 from jaxrl_e2e.core import schedules, settings, spaces
-from jaxrl_e2e.core.settings import setting
 from jaxrl_e2e.core.types import (
     AgentState,
     Array,
@@ -22,6 +21,7 @@ from jaxrl_e2e.core.types import (
     Memory,
     Minibatches,
     Noise,
+    Observation,
     Params,
     Prediction,
     Record,
@@ -31,7 +31,7 @@ from jaxrl_e2e.core.types import (
     Target,
     Trajectory,
 )
-from jaxrl_e2e.networks import memory, selection, torsos
+from jaxrl_e2e.networks import selection, torsos
 from jaxrl_e2e.networks.heads import Head, head_for
 from jaxrl_e2e.networks.model import Model
 from jaxrl_e2e.system import usercode
@@ -40,14 +40,10 @@ from jaxrl_e2e.system.errors import UsageError, refuse_unknown
 Diagnostics = dict[str, Array]
 PER_SLOT = "per_slot"  # The entry of an agent's state of which every slot has its own.
 _DECAYS = {"adamw": 1e-4, "muon": 0.0}  # The optimisers with weight decay, and optax's default.
-_rollout = functools.partial(setting, group="Rollout")
-_update = functools.partial(setting, group="Update")
-_normalizers = functools.partial(setting, group="Normalisers")
-_network = functools.partial(setting, group="Network")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Agent:
+class Agent(CommonSettings):
     """An algorithm, for one member. Most extend `OnPolicyAgent` or `OffPolicyAgent`.
 
     Every field is a flag. Inside the program, a float field holds one member's traced value.
@@ -57,7 +53,7 @@ class Agent:
         name: What `--agent` takes for a built-in agent.
         given: The fields that were passed explicitly, rather than left at their defaults.
         is_resumed: Whether its settings come from a stored run.
-        starts_trained: Whether its first weights come from `--init_from`.
+        starts_trained: Whether its first weights come from `--init_from`, or from pretraining.
         has_critic: Whether a part of the network can make use of `critic_obs`.
         takes_turns: Whether its returns change their sign when the move passes to the opponent.
     """
@@ -68,94 +64,6 @@ class Agent:
     starts_trained: ClassVar[bool] = False
     has_critic: ClassVar[bool] = True
     takes_turns: ClassVar[bool] = False
-
-    num_envs: int = _rollout(8, "Envs per member, over the whole mesh.", low=1, high=2**24)
-    rollout_length: int | None = _rollout(
-        None, "Steps of each env per update. If unset: 128, or 8 with a replay.", low=1
-    )
-    batch_size: int | None = _rollout(
-        None, "Env steps per update, in place of --rollout_length.", low=1
-    )
-    policy_lag: int = _rollout(0, "How many updates old the acting weights are.", low=0, high=1)
-    noise_hold: float | None = _rollout(
-        None,
-        "Early in the run, exploration noise is held for up to about this many steps of a "
-        "rollout. If unset, it is new in each step.",
-        low=1,
-    )
-
-    minibatch_size: int | None = _update(None, "Samples per gradient step.", low=1, high=2**31 - 1)
-    optimizer: Any = _update(
-        "adam",
-        "A name, or file.py:attr for a function from the learning rate to an optax transformation.",
-        choices=("adam", "adamw", "muon", "radam", "rmsprop", "sgd"),
-    )
-    weight_decay: float | None = _update(
-        None, "For adamw and muon. If unset: 1e-4 and 0, as in optax.", low=0
-    )
-    optimizer_epsilon: float = _update(
-        1e-5, "The optimiser's epsilon, added outside the root.", above=0
-    )
-    learning_rate: float = _update(3e-4, "The learning rate at the start.", low=0)
-    lr_schedule: str = _update(
-        "linear",
-        "linear and cosine fall to zero; adaptive steers PPO's rate toward --target_kl.",
-        choices=("linear", "cosine", "constant", "adaptive"),
-    )
-    lr_warmup_steps: int = _update(0, "Env steps over which the learning rate rises.", low=0)
-    schedule_steps: int | None = _update(
-        None, "Env steps until schedules end. Default: --total_steps.", low=1
-    )
-    max_grad_norm: float = _update(0.5, "Clip the gradient to this norm; 0 for never.", low=0)
-    loss_reduction: str = _update(
-        "mean", "How the losses of a minibatch's samples combine.", choices=("mean", "sum")
-    )
-    gamma: float = _update(0.99, "The discount factor.", low=0, high=1)
-
-    normalize_obs: bool = _normalizers(False, "Standardise each element of the observation.")
-    normalize_booleans: bool = _normalizers(False, "Standardise parts that hold only 0 and 1, too.")
-    obs_epsilon: float = _normalizers(0.0, "Added to each element's variance.", low=0)
-    pixel_epsilon: float | None = _normalizers(
-        None, "Added to each pixel's variance, as a share of the largest in its channel.", low=0
-    )
-    obs_clip: float | None = _normalizers(
-        None,
-        "Clip standardised observations to this size. If unset, they are compressed beyond 10.",
-        above=0,
-    )
-    scale_float_images: bool = _normalizers(
-        True, "If they are not standardised, scale floats from 0 to 255 as bytes are."
-    )
-    normalize_reward: bool = _normalizers(
-        False, "Divide rewards by the standard deviation of discounted returns."
-    )
-    network: Any = _network(
-        "auto", "auto, mlp, residual, cnn, small_nature, nature, resnet or file.py:attr."
-    )
-    hidden_sizes: tuple[int, ...] | None = _network(
-        None, "Dense layers, as 64,64 or 64x64. Default: the network's own.", low=1, high=2**20
-    )
-    activation: str | None = _network(
-        None,
-        "Of hidden layers. If unset: tanh for mlp, else relu.",
-        choices=tuple(torsos.ACTIVATIONS),
-    )
-    convolve_stacks: bool = _network(
-        True, "Convolve an observation with four axes, as a stack of images."
-    )
-    layer_norm: bool = _network(False, "Apply layer normalisation before each activation.")
-    memory: str = _network("none", "A recurrent layer.", choices=tuple(memory.WIDTHS))
-    memory_size: int = _network(64, "Units of the recurrent layer.", low=1, high=2**16)
-    precision: str = _network(
-        "auto",
-        "The dtype in which torsos compute. auto is bfloat16 where that is known to be faster.",
-        choices=("auto", "float32", "bfloat16"),
-    )
-    critic_obs: tuple[str, ...] | None = _network(
-        None,
-        "Parts of a dict observation that only the critic sees. If unset: privileged_state and "
-        "world_state.",
-    )
 
     def __new__(cls, **given: object) -> Self:
         refuse_unknown(f"setting of {cls.__name__}", given, settings.describe(cls))
@@ -425,6 +333,22 @@ class Agent:
         """
         raise self._missing("loss(self, model, params, batch)")
 
+    def loss_weight(self, batch: Samples) -> Array | float:
+        """What each sample's loss is multiplied by in the gradient. By default 1.
+
+        Args:
+            batch: As for `loss`.
+        """
+        return 1.0
+
+    def observations_to_normalize(self, observation: Observation) -> list[Observation]:
+        """What the normalisers learn from. It should cover all that the loss shows the network.
+
+        Args:
+            observation: [T, N, ...] A rollout's.
+        """
+        return [observation]
+
     def learning_rates(self) -> Mapping[str, float]:
         """Learning rates by the name of a top-level group of weights.
 
@@ -467,6 +391,30 @@ class Agent:
     def value_range(self) -> tuple[float, float] | None:
         """The bounds within which normalised rewards must keep the discounted return, if any."""
         return None
+
+    # ---- Learning from `--demonstrations`, before any env step
+
+    def pretraining_minibatches(self, model: Model, shard: Shard, steps: int) -> Minibatches:
+        """The data of some gradient steps. By default, `Transitions` that are fit for cloning.
+
+        Args:
+            model: The member's network.
+            shard: With the `logs`.
+            steps: How many gradient steps.
+        """
+        return cloning.draw(model, shard, steps, self.rollout_length or 1)
+
+    def pretraining_loss(
+        self, model: Model, params: Params, batch: Samples
+    ) -> tuple[Array, Diagnostics]:
+        """As `loss`. By default it clones the logged actions.
+
+        Args:
+            model: As for `loss`.
+            params: As for `loss`.
+            batch: A slice of one of the `pretraining_minibatches`.
+        """
+        return cloning.loss(self, model, params, batch), {}
 
     # ---- State that no gradient changes
 
@@ -537,5 +485,23 @@ class Agent:
 
         Returns:
             The new buffer, which `prepare` sees as `shard.replay`.
+        """
+        return replay
+
+    @property
+    def replay_feedback(self) -> str | None:
+        """The name of a diagnostic of the loss that `revise_replay` needs, or None to skip that."""
+        return None
+
+    def revise_replay(
+        self, replay: ReplayBuffer, data: Samples, feedback: Array, clock: Clock
+    ) -> ReplayBuffer:
+        """The replay buffer after an update's gradient steps.
+
+        Args:
+            replay: From `update_replay`.
+            data: [L, columns, ...] The data of this update's minibatches.
+            feedback: [L, columns] Each sample's `replay_feedback`. NaN if no step has used it.
+            clock: How far training has come.
         """
         return replay

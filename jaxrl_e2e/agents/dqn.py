@@ -1,7 +1,7 @@
-"""DQN (Mnih et al. 2015) with the parts of Rainbow (Hessel et al. 2018) that need no priorities."""
+"""DQN (Mnih et al. 2015) with the parts of Rainbow (Hessel et al. 2018) but noisy layers."""
 
 import dataclasses
-from typing import Self
+from typing import Self, cast
 
 import flax.linen as nn
 import jax
@@ -9,10 +9,21 @@ import optax
 
 from jaxrl_e2e.agents.base import Diagnostics
 from jaxrl_e2e.agents.epsilon_greedy import EpsilonGreedy
-from jaxrl_e2e.agents.off_policy import OffPolicyAgent, Params, Transitions
-from jaxrl_e2e.agents.parts.categorical import Atoms, cross_entropy
+from jaxrl_e2e.agents.off_policy import OffPolicyAgent
+from jaxrl_e2e.agents.parts.categorical import Atoms, atoms_for, cross_entropy
+from jaxrl_e2e.agents.parts.transitions import Transitions, at_bootstrap
 from jaxrl_e2e.core.settings import setting
-from jaxrl_e2e.core.types import Array, Env, Inputs, Minibatches, Prediction, Shard, Trajectory
+from jaxrl_e2e.core.types import (
+    Array,
+    Env,
+    Inputs,
+    Memory,
+    Minibatches,
+    Params,
+    Prediction,
+    Shard,
+    Trajectory,
+)
 from jaxrl_e2e.networks.heads import DiscreteHead, Head, linear
 from jaxrl_e2e.networks.model import Model
 from jaxrl_e2e.networks.torsos import Architecture, Torso
@@ -28,27 +39,27 @@ class DuelingNetwork(nn.Module):
     atoms: Atoms
 
     def __call__(self, inputs: Inputs) -> Prediction:
-        outputs = self.outputs(inputs)
+        outputs, memory = self.outputs(inputs)
         q = self.atoms.mean(outputs) if self.atoms.count > 1 else outputs[..., 0]
         q = self.head.arrange(q, inputs.action_mask)
-        return Prediction(q, q.max(-1))
+        return Prediction(q, self.head.best_value(q), memory)
 
     @nn.compact
-    def outputs(self, inputs: Inputs) -> Array:
+    def outputs(self, inputs: Inputs) -> tuple[Array, Memory]:
         """[T, N, actions, atoms] The logits of each action's value; with one atom, that value."""
-        features, _ = Torso(self.architecture, name="torso")(inputs)
+        features, memory = Torso(self.architecture, name="torso")(inputs)
         actions, count = self.head.size, self.atoms.count
         x = linear(self.head.platform, features, (actions + self.dueling) * count, 0.1, "q")
         x = x.reshape(*x.shape[:2], -1, count)
-        if not self.dueling:
-            return x
-        advantage, value = x[:, :, :actions], x[:, :, actions:]
-        return value + advantage - advantage.mean(2, keepdims=True)
+        if self.dueling:
+            advantage, value = x[:, :, :actions], x[:, :, actions:]
+            x = value + advantage - advantage.mean(2, keepdims=True)
+        return self.head.as_terms(x.swapaxes(2, 3)).swapaxes(2, 3), memory
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class DQN(EpsilonGreedy, OffPolicyAgent):
-    """DQN for one discrete action: double, duelling and n-step, and optionally distributional.
+    """DQN for discrete actions: double, duelling and n-step, and optionally distributional.
 
     Args:
         **settings: Any flag of `jaxrl-e2e train --agent=dqn --help` that is the agent's, such as
@@ -90,12 +101,21 @@ class DQN(EpsilonGreedy, OffPolicyAgent):
     value_max: float | None = setting(
         None, "The highest atom. If unset: 10.", static=True, group="Network"
     )
+    conservatism: float | None = setting(
+        None,
+        "In pretraining: how hard the values of actions that the logs lack are pushed down. If "
+        "unset: 1.",
+        low=0,
+    )
 
     def resolve(self, env: Env) -> Self:
         if self._atoms.low >= self._atoms.high:
             raise UsageError("--value_min must be below --value_max.")
-        agent = super().resolve(env)
-        if self.num_atoms == 1 or self.value_min is not None or self.value_max is not None:
+        has_range = self.value_min is not None or self.value_max is not None
+        has_unknown_range = bool(self.hindsight) and not has_range
+        atoms = atoms_for(self.num_atoms, "num_atoms" in self.given, env, has_unknown_range)
+        agent = super().resolve(env).replace(num_atoms=atoms)
+        if atoms == 1 or has_range:
             return agent
         if not self.normalize_reward and "normalize_reward" in self.given:
             raise UsageError(
@@ -131,22 +151,33 @@ class DQN(EpsilonGreedy, OffPolicyAgent):
         return minibatches, {"epsilon": self.epsilon(shard.clock)}
 
     def loss(self, model: Model, params: Params, batch: Transitions) -> tuple[Array, Diagnostics]:
-        def outputs(weights: Params, inputs: Inputs, action: Array) -> Array:
-            per_action = model.apply(weights, inputs, method="outputs")
-            one_hot = jax.nn.one_hot(action, per_action.shape[2], dtype=per_action.dtype)
-            return (per_action * one_hot[..., None]).sum(2)
+        head = cast(DiscreteHead, model.head)
+
+        def of_action(weights: Params, inputs: Inputs, action: Array) -> Array:
+            per_action, _ = model.apply(weights, inputs, method="outputs")
+            return (per_action * head.one_hot(action)[..., None]).sum(2)
 
         chooser = jax.lax.stop_gradient(params) if self.double_q else model.target
         best = model(chooser, batch.next_inputs).logits.argmax(-1)
-        next_q = outputs(model.target, batch.next_inputs, best)
-        q = outputs(params, batch.inputs, batch.action)
+        next_q = at_bootstrap(batch, of_action(model.target, batch.next_inputs, best))
+        q = of_action(params, batch.inputs, batch.action)
         if self.num_atoms == 1:
-            target = batch.reward[..., None] + batch.discount[..., None] * next_q
+            error = q[..., 0] - (batch.reward + batch.discount * next_q[..., 0])
             if self.huber_delta is None:
-                loss = optax.l2_loss(q - target)
+                loss = optax.l2_loss(error)
             else:
-                loss = optax.huber_loss(q - target, delta=self.huber_delta)
-            return loss[..., 0], {"q_value": q[..., 0]}
+                loss = optax.huber_loss(error, delta=self.huber_delta)
+            return loss, {"q_value": q[..., 0]} | self._errors(error)
         shifted = batch.reward[..., None] + batch.discount[..., None] * self._atoms.values
-        target = self._atoms.project(shifted, jax.nn.softmax(next_q))
-        return cross_entropy(q, target), {"q_value": self._atoms.mean(q)}
+        target, value = self._atoms.project(shifted, jax.nn.softmax(next_q)), self._atoms.mean(q)
+        error = value - (target * self._atoms.values).sum(-1)
+        return cross_entropy(q, target), {"q_value": value} | self._errors(error)
+
+    def pretraining_loss(
+        self, model: Model, params: Params, batch: Transitions
+    ) -> tuple[Array, Diagnostics]:
+        """Conservative Q-learning (Kumar et al. 2020): the usual loss, and that of cloning."""
+        loss, diagnostics = self.loss(model, params, batch)
+        cloning_loss, _ = super().pretraining_loss(model, params, batch)
+        weight = 1.0 if self.conservatism is None else self.conservatism
+        return loss + weight * cloning_loss, diagnostics | {"cloning_loss": cloning_loss}

@@ -17,7 +17,10 @@ from jaxrl_e2e.system.errors import UsageError
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class EpsilonGreedy(Agent):
-    """Its network's logits are action values. Its record of a step is the largest legal one."""
+    """Its network's logits are action values. Its record of a step is the largest legal one.
+
+    An action of several choices has the sum of a term for each as its value (Seyde et al. 2023).
+    """
 
     has_critic = False
 
@@ -32,10 +35,10 @@ class EpsilonGreedy(Agent):
     )
 
     def resolve(self, env: Env) -> Self:
-        if not isinstance(env.action_space, spaces.Discrete) or env.action_space.shape:
+        if not isinstance(env.action_space, spaces.Discrete):
             fitting = "sac or ppo" if isinstance(env.action_space, spaces.Box) else "ppo or impala"
             raise UsageError(
-                f"{self.name.upper()} needs one discrete action, but the env takes "
+                f"{self.name.upper()} needs a Discrete or MultiDiscrete action, but the env takes "
                 f"{env.action_space}. Use --agent={fitting}."
             )
         agent = super().resolve(env)
@@ -56,7 +59,8 @@ class EpsilonGreedy(Agent):
 
     def noise(self, head: Head, key: Array, length: int, clock: Clock) -> Noise:
         action_key, explore_key = jax.random.split(key)
-        explores = jax.random.bernoulli(explore_key, self.epsilon(clock), (length,))
+        choices = head.example_action((length,)).shape  # Each explores by itself.
+        explores = jax.random.bernoulli(explore_key, self.epsilon(clock), choices)
         return head.noise(action_key, length), explores
 
     def act(

@@ -1,10 +1,9 @@
 """PQN: Q(lambda) on parallel envs, with no replay or target network (Gallici et al. 2025)."""
 
 import dataclasses
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import flax.linen as nn
-import jax
 import jax.numpy as jnp
 
 from jaxrl_e2e.agents.base import Diagnostics
@@ -27,10 +26,9 @@ class QNetwork(nn.Module):
     @nn.compact
     def __call__(self, inputs: Inputs) -> Prediction:
         features, memory = Torso(self.architecture, name="torso")(inputs)
-        q = self.head.arrange(
-            linear(self.head.platform, features, self.head.size, 0.1, "q"), inputs.action_mask
-        )
-        return Prediction(q, q.max(-1), memory)
+        terms = self.head.as_terms(linear(self.head.platform, features, self.head.size, 0.1, "q"))
+        q = self.head.arrange(terms, inputs.action_mask)
+        return Prediction(q, self.head.best_value(q), memory)
 
 
 class Batch(NamedTuple):
@@ -44,7 +42,7 @@ class Batch(NamedTuple):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class PQN(EpsilonGreedy, OnPolicyAgent):
-    """PQN, for one discrete action. Layer normalisation is what keeps it stable.
+    """PQN, for discrete actions. Layer normalisation is what keeps it stable.
 
     Args:
         **settings: Any flag of `jaxrl-e2e train --agent=pqn --help` that is the agent's, such as
@@ -78,6 +76,7 @@ class PQN(EpsilonGreedy, OnPolicyAgent):
         return self.make_minibatches(batch, shard), {"epsilon": self.epsilon(shard.clock)}
 
     def loss(self, model: Model, params: Params, batch: Batch) -> tuple[Array, Diagnostics]:
-        q = model(params, batch.inputs).logits
-        q_action = (q * jax.nn.one_hot(batch.action, q.shape[-1], dtype=q.dtype)).sum(-1)
+        head = cast(DiscreteHead, model.head)
+        q = head.flatten(model(params, batch.inputs).logits)
+        q_action = (q * head.one_hot(batch.action)).sum(-1)
         return 0.5 * (q_action - batch.target) ** 2, {"q_value": q_action}

@@ -1,9 +1,10 @@
 """Soft actor-critic (Haarnoja et al. 2018), also for discrete actions (Christodoulou 2019)."""
 
 import dataclasses
+import functools
 import math
 from collections.abc import Mapping
-from typing import NamedTuple, Self
+from typing import NamedTuple, Self, cast
 
 import jax
 import jax.numpy as jnp
@@ -11,33 +12,35 @@ import optax
 from jax.lax import stop_gradient
 
 from jaxrl_e2e.agents.base import Diagnostics
-from jaxrl_e2e.agents.off_policy import OffPolicyAgent, Params
-from jaxrl_e2e.agents.parts.categorical import Atoms, cross_entropy
-from jaxrl_e2e.agents.parts.soft_network import SoftNetwork, expectation_terms
+from jaxrl_e2e.agents.off_policy import OffPolicyAgent
+from jaxrl_e2e.agents.parts.categorical import Atoms, atoms_for, cross_entropy
+from jaxrl_e2e.agents.parts.soft_network import SoftNetwork, expectation_terms, log_prob_of
+from jaxrl_e2e.agents.parts.transitions import Origin, Transitions, at_bootstrap
 from jaxrl_e2e.core import spaces
 from jaxrl_e2e.core.settings import setting
-from jaxrl_e2e.core.types import Array, Env, Inputs, Minibatches, Shard, Trajectory
-from jaxrl_e2e.networks.heads import BoxHead, Head
+from jaxrl_e2e.core.types import Array, Env, Inputs, Memory, Minibatches, Params, Shard, Trajectory
+from jaxrl_e2e.networks.heads import BoxHead, DiscreteHead, Head
 from jaxrl_e2e.networks.model import Model
 from jaxrl_e2e.networks.torsos import Architecture
 from jaxrl_e2e.system.errors import UsageError
 
 
 class Batch(NamedTuple):
-    """[1, B, ...] The fields of `Transitions`, and noise for the actions that the loss samples."""
+    """[L, B, ...] The fields of `Transitions`, and noise for the actions that the loss samples."""
 
     inputs: Inputs
     action: Array
     reward: Array
     discount: Array
     next_inputs: Inputs
-    noise: Array  # [1, B, 2, ...] For an action at `inputs`, and one at `next_inputs`.
+    noise: Array  # [L, B, 2, ...] For an action at `inputs`, and one at `next_inputs`.
     valid: Array
+    origin: Origin | None = None
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class SAC(OffPolicyAgent):
-    """SAC with twin critics and a learned temperature, for a bounded box or one discrete action.
+    """SAC with twin critics and a learned temperature, for a bounded box or discrete actions.
 
     Args:
         **settings: Any flag of `jaxrl-e2e train --agent=sac --help` that is the agent's, such as
@@ -79,13 +82,14 @@ class SAC(OffPolicyAgent):
 
     def resolve(self, env: Env) -> Self:
         space = env.action_space
-        if not space.bounded.all() if isinstance(space, spaces.Box) else space.shape:
+        is_bounded_box = isinstance(space, spaces.Box) and space.bounded.all()
+        if not (is_bounded_box or isinstance(space, spaces.Discrete)):
             raise UsageError(
-                f"SAC needs a bounded box or one discrete action, but the env takes {space}. "
-                "Use --agent=ppo or impala."
+                "SAC needs a bounded box, or a Discrete or MultiDiscrete action, but the env "
+                f"takes {space}. Use --agent=ppo or impala."
             )
-        if self.num_atoms == 1:
-            return super().resolve(env)
+        if atoms_for(self.num_atoms, "num_atoms" in self.given, env, bool(self.hindsight)) == 1:
+            return super().resolve(env).replace(num_atoms=1)
         if not self.normalize_reward and "normalize_reward" in self.given:
             raise UsageError("A categorical critic needs scaled rewards. Use --normalize_reward.")
         return super().resolve(env).replace(normalize_reward=True)
@@ -126,7 +130,8 @@ class SAC(OffPolicyAgent):
     def constrain(self, params: Params) -> Params:
         def project(path: jax.tree_util.KeyPath, x: Array) -> Array:
             keys = jax.tree_util.keystr(path)
-            if "torso" not in keys or not keys.endswith("['kernel']"):
+            is_recurrent = "['cell']" in keys or "['gates']" in keys
+            if "torso" not in keys or is_recurrent or not keys.endswith("['kernel']"):
                 return x
             return x * jax.lax.rsqrt((x * x).sum(range(x.ndim - 1), keepdims=True) + 1e-12)
 
@@ -134,9 +139,10 @@ class SAC(OffPolicyAgent):
 
     def act(
         self, model: Model, params: Params, inputs: Inputs, noise: Array
-    ) -> tuple[Array, None, None]:
+    ) -> tuple[Array, None, Memory]:
         action = model.head.sample(model.apply(params, inputs, method="logits"), noise)
-        return jnp.tanh(action) if isinstance(model.head, BoxHead) else action, None, None
+        memory = None if inputs.memory is None else model(params, inputs).memory
+        return jnp.tanh(action) if isinstance(model.head, BoxHead) else action, None, memory
 
     def init_target(self, params: Params) -> Params:
         return params["critics"]
@@ -149,71 +155,85 @@ class SAC(OffPolicyAgent):
     ) -> tuple[Minibatches, Diagnostics]:
         replay_keys, noise_keys = jax.vmap(jax.random.split, out_axes=1)(shard.keys)
         transitions = self.sample_transitions(model, shard._replace(keys=replay_keys))
-        samples, slots = transitions.valid.shape
-        noise = jax.vmap(lambda key: model.head.noise(key, 2 * samples), out_axes=1)(noise_keys)
-        noise = noise.reshape(samples, 2, slots, -1).swapaxes(1, 2)
+        draw = functools.partial(_noise_pairs, model.head, length=len(transitions.valid))
+        noise = jax.vmap(draw, out_axes=1)(noise_keys)
         return self.make_minibatches(Batch(**transitions._asdict(), noise=noise), shard), {}
 
     def loss(self, model: Model, params: Params, batch: Batch) -> tuple[Array, Diagnostics]:
         log_temperature = params["log_temperature"] + jnp.log(self.initial_temperature)
         temperature = stop_gradient(jnp.exp(log_temperature))
 
-        def soft_value(critics: Params, inputs: Inputs, noise: Array) -> tuple[Array, Array]:
-            """The soft state value (equation 3) and the entropy. Only the actor gets a gradient."""
-            logits = model.apply(params, inputs, method="logits")
-            action, weight, log_prob = expectation_terms(model.head, logits, noise)
-            frozen = {**params, "critics": stop_gradient(critics)}
-            q = model.apply(frozen, inputs, action, method="q").min(0)
-            return (weight * (q - temperature * log_prob)).sum(-1), -(weight * log_prob).sum(-1)
-
         def actor_terms() -> tuple[Array, Array]:
-            return soft_value(params["critics"], batch.inputs, batch.noise[:, :, 0])
+            return _soft_value(model, params, batch.inputs, batch.noise[:, :, 0], temperature)
 
-        next_value, next_entropy = soft_value(model.target, batch.next_inputs, batch.noise[:, :, 1])
+        critic_loss, diagnostics, next_terms = self._critic_loss(model, params, batch, temperature)
         if self.actor_period == 1:
             value, entropy = actor_terms()
         else:  # In the other steps these serve only the logs.
-            others = stop_gradient((next_value, next_entropy))
             value, entropy = jax.lax.cond(
-                model.step % self.actor_period, lambda: others, actor_terms
+                model.step % self.actor_period, lambda: next_terms, actor_terms
             )
+        error = stop_gradient(entropy - self._target_entropy(model.head, batch.inputs.action_mask))
+        diagnostics |= {"policy_loss": -value, "entropy": entropy, "temperature": temperature}
+        return critic_loss - value + log_temperature * error, diagnostics  # Equation 18 is last.
+
+    def pretraining_loss(
+        self, model: Model, params: Params, batch: Transitions
+    ) -> tuple[Array, Diagnostics]:
+        """Critic-regularised regression (Wang et al. 2020), with no bonus for entropy.
+
+        The actor clones the logged actions that the critics prefer to its own. So it improves on
+        the logs, but never asks what an action far from them is worth.
+        """
+        noise = model.random(lambda key, shape: _noise_pairs(model.head, key, shape[0]))
+        noisy = Batch(**batch._asdict(), noise=noise)
+        critic_loss, diagnostics, _ = self._critic_loss(model, params, noisy, 0.0)
+        value, _ = _soft_value(model, params, batch.inputs, noise[:, :, 0], 0.0)
+        is_better = self._of_taken_action(model, params, noisy, "q").min(0) > value
+        logits = model.apply(params, batch.inputs, method="logits")
+        cloning_loss = -log_prob_of(model.head, logits, batch.action)
+        diagnostics |= {"cloning_loss": cloning_loss, "cloned_share": is_better}
+        return critic_loss + is_better * cloning_loss, diagnostics
+
+    def _critic_loss(
+        self, model: Model, params: Params, batch: Batch, temperature: Array | float
+    ) -> tuple[Array, Diagnostics, tuple[Array, Array]]:
+        """[L, B] The loss, its diagnostics, and the `_soft_value` of the next inputs."""
+        targets = {**stop_gradient(params), "critics": model.target}
+        next_terms = _soft_value(
+            model, targets, batch.next_inputs, batch.noise[:, :, 1], temperature
+        )
         if self.num_atoms == 1:
-            target = stop_gradient(batch.reward + batch.discount * next_value)
+            target = batch.reward + batch.discount * at_bootstrap(batch, next_terms[0])
             q = self._of_taken_action(model, params, batch, "q")
-            critic_loss = 0.5 * ((q - target) ** 2).sum(0)  # Equation 5.
+            loss = 0.5 * ((q - target) ** 2).sum(0)  # Equation 5.
         else:
             logits = self._of_taken_action(model, params, batch, "q_logits")
-            target = self._target_distribution(model, params, batch, temperature)
-            critic_loss = cross_entropy(logits, target).sum(0)
-            q = self._atoms.mean(logits)
-        error = stop_gradient(entropy - self._target_entropy(model.head, batch.inputs.action_mask))
-        return critic_loss - value + log_temperature * error, {  # The last is equation 18.
-            "critic_loss": critic_loss,
-            "policy_loss": -value,
-            "entropy": entropy,
-            "temperature": temperature,
-            "q_value": q.mean(0),
-        }
+            distribution = self._target_distribution(model, targets, batch, temperature)
+            loss = cross_entropy(logits, distribution).sum(0)
+            q, target = self._atoms.mean(logits), (distribution * self._atoms.values).sum(-1)
+        diagnostics = {"critic_loss": loss, "q_value": q.mean(0)}
+        return loss, diagnostics | self._errors(abs(q - target).mean(0)), next_terms
 
     def _of_taken_action(self, model: Model, params: Params, batch: Batch, method: str) -> Array:
-        """[2, 1, B, ...] What both critics say of the batch's actions."""
+        """[2, L, B, ...] What both critics say of the batch's actions."""
         if isinstance(model.head, BoxHead):
             return model.apply(params, batch.inputs, batch.action, method=method)[:, :, :, 0]
         every = model.apply(params, batch.inputs, None, method=method)
-        one_hot = jax.nn.one_hot(batch.action, model.head.size, dtype=jnp.float32)
+        one_hot = cast(DiscreteHead, model.head).one_hot(batch.action)
         return (every * one_hot.reshape(*one_hot.shape, *[1] * (every.ndim - 4))).sum(3)
 
     def _target_distribution(
-        self, model: Model, params: Params, batch: Batch, temperature: Array
+        self, model: Model, targets: Params, batch: Batch, temperature: Array | float
     ) -> Array:
-        """[1, B, atoms] The soft target, by the target critic with the lower mean."""
-        atoms, params = self._atoms.values, stop_gradient(params)
-        logits = model.apply(params, batch.next_inputs, method="logits")
+        """[L, B, atoms] The soft target, by the target critic with the lower mean."""
+        atoms = self._atoms.values
+        logits = model.apply(targets, batch.next_inputs, method="logits")
         action, weight, log_prob = expectation_terms(model.head, logits, batch.noise[:, :, 1])
-        targets = {**params, "critics": model.target}
         twins = jax.nn.softmax(model.apply(targets, batch.next_inputs, action, method="q_logits"))
         first, second = (twins * atoms).sum(-1, keepdims=True)
         probabilities = jnp.where(first < second, twins[0], twins[1]) * weight[..., None]
+        probabilities, log_prob = (at_bootstrap(batch, x) for x in (probabilities, log_prob))
         soft = (atoms - temperature * log_prob[..., None]).reshape(*batch.valid.shape, -1)
         shifted = batch.reward[..., None] + batch.discount[..., None] * soft
         return self._atoms.project(shifted, probabilities.reshape(soft.shape))
@@ -221,5 +241,22 @@ class SAC(OffPolicyAgent):
     def _target_entropy(self, head: Head, mask: Array | None) -> Array:
         if isinstance(head, BoxHead):
             return jnp.asarray(self.entropy_per_dim * head.size)
-        legal = head.size if mask is None else jnp.maximum(mask.sum(-1), 1)
-        return self.entropy_fraction * jnp.log(jnp.float32(legal))
+        uniform = cast(DiscreteHead, head).arrange(jnp.zeros(head.size, jnp.float32), mask)
+        return self.entropy_fraction * head.entropy(uniform)
+
+
+def _soft_value(
+    model: Model, params: Params, inputs: Inputs, noise: Array, temperature: Array | float
+) -> tuple[Array, Array]:
+    """[L, B] The soft state value (equation 3) and the entropy. Only the actor gets a gradient."""
+    logits = model.apply(params, inputs, method="logits")
+    action, weight, log_prob = expectation_terms(model.head, logits, noise)
+    frozen = {**params, "critics": stop_gradient(params["critics"])}
+    q = model.apply(frozen, inputs, action, method="q").min(0)
+    return (weight * (q - temperature * log_prob)).sum(-1), -(weight * log_prob).sum(-1)
+
+
+def _noise_pairs(head: Head, key: Array, length: int) -> Array:
+    """[length, 2, ...] For an action at a step's inputs, and one at its next inputs."""
+    noise = head.noise(key, 2 * length)
+    return noise.reshape(length, 2, *noise.shape[1:])

@@ -17,6 +17,7 @@ from jaxrl_e2e.core.types import Array
 from jaxrl_e2e.evaluation import trained
 from jaxrl_e2e.evaluation.policy import Policy
 from jaxrl_e2e.program.faults import FAULTS
+from jaxrl_e2e.program.learning import pretrain
 from jaxrl_e2e.storage.array_names import storable
 from jaxrl_e2e.system.errors import UsageError
 from jaxrl_e2e.training import build, init_from, weight_sources
@@ -62,7 +63,7 @@ class Program:
         self._jitted_update = jax.jit(with_cpu_rewrites(self._step))
 
     def init(self, seed: int | Array = 0) -> ProgramState:
-        """The state before any training. Pass it to `update` or `policy`; its layout may change.
+        """The state before any update. Pass it to `update` or `policy`; its layout may change.
 
         Args:
             seed: The first member's seed, as an integer. It may be traced.
@@ -128,9 +129,11 @@ class Program:
     def _init(self, seed: Array) -> ProgramState:
         members, done = jax.tree.map(jnp.asarray, self._config.member_settings), jnp.int32(0)
         state = self._update.init(members._replace(seed=members.seed + seed), done)
-        if not self._start:
-            return done, state
-        return done, state.with_learners(init_from.start_from(self._update, state, self._start))
+        if self._start:
+            state = state.with_learners(init_from.start_from(self._update, state, self._start))
+        if blocks := pretrain.num_blocks(self._config.agent):
+            state = jax.lax.fori_loop(0, blocks, self._update.pretrain, state)
+        return done, state
 
     def _step(self, pair: ProgramState) -> tuple[ProgramState, dict[str, Array]]:
         (done, state), update, config = pair, self._update, self._config

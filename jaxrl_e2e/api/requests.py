@@ -11,11 +11,15 @@ from jaxrl_e2e.core.settings import Json
 from jaxrl_e2e.evaluation.policy import Policy
 from jaxrl_e2e.storage import weights
 from jaxrl_e2e.system import usercode
+from jaxrl_e2e.training.demonstrations import reading
 from jaxrl_e2e.training.weight_sources import Source
 
 
 def of(**flags: object) -> Request:
-    """A `Run` in `init_from` becomes its path, and a `Policy` a name with a hash of its weights."""
+    """A `Run` in `init_from` becomes its path, and a `Policy` a name with a hash of its weights.
+
+    So do arrays in `demonstrations`.
+    """
     values = {name: x for name, x in flags.items() if x is not None}
     given, named = values.get("init_from"), {}
 
@@ -34,7 +38,11 @@ def of(**flags: object) -> Request:
         values["init_from"] = tuple(
             map(source, given if isinstance(given, list | tuple) else [given])
         )
-    return Request(values, weights=named)
+    logs = None
+    if isinstance(arrays := values.get("demonstrations"), Mapping):
+        logs = reading.of_mapping(arrays)
+        values["demonstrations"] = f"{usercode.IN_MEMORY}arrays {reading.digest(logs)}"
+    return Request(values, weights=named, logs=logs)
 
 
 def with_ranges(command: type, flags: Mapping[str, object]) -> tuple[Request, Json, dict[str, str]]:

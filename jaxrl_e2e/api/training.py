@@ -37,7 +37,7 @@ def train(
         env_params: An on-device env's parameters, as a dict, or gymnax's own object.
         callback: Gets each new set of metric rows, one per member. Return True to save and stop.
         **flags: Any flag of `jaxrl-e2e train`. A list for an agent's float is a sweep.
-            `init_from` also takes a `Run` or a `Policy`.
+            `init_from` also takes a `Run` or a `Policy`, and `demonstrations` a dict of arrays.
 
     Returns:
         The run, finished or stopped early. None after `dry_run=True`.
@@ -111,6 +111,10 @@ def search(env: object = None, agent: object = None, **flags: object) -> SearchR
     request, command_flags, texts = requests.with_ranges(Search, dict(env=env, agent=agent) | flags)
     if request.weights:
         raise UsageError("A search starts from files. Give init_from=policy.export('start.npz').")
+    if request.logs is not None:
+        raise UsageError(
+            "A search reads files. Save the demonstrations with np.savez(FILE, **logs)."
+        )
     with devices.on_cpu():
         folder = _unless_stopped(lambda: searching.search(request, command_flags, texts)).run_dir
     assert folder is not None

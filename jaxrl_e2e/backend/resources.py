@@ -46,8 +46,13 @@ def memory_per_device(devices: Sequence[jax.Device]) -> float:
     """In bytes. CPU devices share the host's memory."""
     if devices[0].platform != "cpu":
         return (devices[0].memory_stats() or {}).get("bytes_limit", math.inf)
+    return host_memory() / len(devices)
+
+
+def host_memory() -> int:
+    """In bytes, within any container's limit."""
     limits = _limits("memory.max") + _limits("memory/memory.limit_in_bytes")
-    return min([psutil.virtual_memory().total, *(int(words[0]) for words in limits)]) / len(devices)
+    return min([psutil.virtual_memory().total, *(int(words[0]) for words in limits)])
 
 
 @contextlib.contextmanager

@@ -33,7 +33,8 @@ def because(reason: str, **values: object) -> Choice:
 
 def choices(cls: type[Agent], task: Task) -> list[Choice]:
     """The settings of a built-in agent, or of a subclass of one."""
-    chosen, unfit = [_normalisers(task), *_RULES[agents.base_of(cls)](task)], _unfit(cls, task)
+    chosen = [_normalisers(task), *_RULES[agents.base_of(cls)](task), *_pretraining(task)]
+    unfit = _unfit(cls, task)
     chosen = [
         Choice(reason, {name: x for name, x in values.items() if name not in unfit})
         for reason, values in chosen
@@ -52,12 +53,17 @@ def _unfit(cls: type[Agent], task: Task) -> set[str]:
     unfit, given = set(), task.given
     if "entropy_coef" in given:
         unfit |= {"entropy_target"}
-    if task.starts_trained:  # Projecting weights would change what they compute.
-        unfit |= {"entropy_target", "noise_hold", "project_weights"}
+    if task.starts_trained:
+        unfit |= {"entropy_target", "noise_hold"}
+    if given.get("init_from"):  # Projecting weights would change what they compute.
+        unfit |= {"project_weights"}
+    if given.get("hindsight"):
+        unfit |= {"normalize_reward", "num_atoms"}
     if agents.has_own_network(cls):  # These rely on the built-in agent's noise, record and weights.
         unfit |= {"entropy_target", "noise_hold", "critic_warmup", "initial_std", "num_atoms"}
     has_own_loss = cls.loss is not agents.AGENTS[agents.base_of(cls)].loss
-    if has_own_loss or given.get("huber_delta") or not given.get("normalize_reward", True):
+    has_raw_rewards = not given.get("normalize_reward", True)
+    if has_own_loss or has_raw_rewards or given.get("huber_delta") or task.has_choices:
         unfit |= {"num_atoms"}
     return unfit
 
@@ -100,8 +106,15 @@ def _width(task: Task) -> Iterator[Choice]:
         yield because(f"an observation has {task.inputs} numbers", hidden_sizes=(128, 128))
 
 
+def _pretraining(task: Task) -> Iterator[Choice]:
+    if task.is_pretrained and task.sees != "pixels":
+        yield because(
+            "logs stay as they are, so they bear a high rate", pretrain_learning_rate=1e-3
+        )
+
+
 def _for_muon(values: Values) -> Choice:
-    names = {"learning_rate", "critic_learning_rate", "temperature_learning_rate"} & values.keys()
+    names = [name for name in values if name.endswith("learning_rate")]
     rates = {name: round(values[name] / ADAM_BESIDE_MUON, 9) for name in sorted(names)}
     return Choice("Muon's steps are smaller than Adam's", rates)
 

@@ -16,6 +16,7 @@ from jaxrl_e2e.agents.base import Agent
 from jaxrl_e2e.agents.on_policy import OnPolicyAgent
 from jaxrl_e2e.config import inheritance
 from jaxrl_e2e.config.auto import Choice
+from jaxrl_e2e.config.demonstrations import Logs
 from jaxrl_e2e.config.options import Options
 from jaxrl_e2e.config.sources import SourceFiles, digest, edited
 from jaxrl_e2e.config.stored import FORMAT, StoredRun
@@ -49,6 +50,7 @@ class Config:
         evolution: For a population, its settings, as JSON.
         initial_hyper: For a population, each member's first value of the floats that have a range.
         given_weights: The sources of its first weights that have been read, by name.
+        given_logs: Its demonstrations, if they were passed from Python.
         inherited: The values that come from the source of its first weights.
         extension: The timeline of its schedules, once `--total_steps` has been raised.
     """
@@ -66,6 +68,7 @@ class Config:
     evolution: Json | None = None
     initial_hyper: Mapping[str, Sequence[float]] = dataclasses.field(default_factory=dict)
     given_weights: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    given_logs: Logs | None = None
     inherited: Json = dataclasses.field(default_factory=dict)
     extension: schedules.Timeline | None = None
 
@@ -143,7 +146,7 @@ class Config:
 
     def timeline_for(self, total_steps: int) -> schedules.Timeline:
         """That of the schedules, for a run of this length unless it has been extended."""
-        end = -(-(self.agent.schedule_steps or total_steps) // self.batch_size)
+        end = -(-(self.agent.schedule_steps or total_steps or 1) // self.batch_size)
         return self.extension or schedules.Timeline(end, end)
 
     def next_multiple(self, update: int, steps: int) -> int:

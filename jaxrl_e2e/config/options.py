@@ -73,12 +73,18 @@ class Options(Invocation):
     preset: str | None = _what(
         "auto", "auto chooses settings that suit the env. Or tuned ones by name, or none."
     )
-    total_steps: int = _what(500_000, "Env steps per member, as 500000, 5e5 or 500k.", low=1)
+    total_steps: int = _what(500_000, "Env steps per member, as 500000, 5e5 or 500k.", low=0)
     seed: int = _what(0, "The first member's seed.", low=0, high=2**31 - 1)
     num_seeds: int = _what(1, "Seeds for each setting of the hyperparameters.", low=1, high=2**20)
     init_from: tuple[str, ...] = _what(
         (),
         "Start from the weights of DIR, DIR@MEMBER or FILE.npz; several are averaged.",
+        path=True,
+    )
+    demonstrations: str | None = _what(
+        None,
+        "Logged steps to learn from: FILE.npz with the arrays of rl.rollout, or minari/ID. With "
+        "--total_steps=0, the run learns from nothing else.",
         path=True,
     )
 

@@ -13,8 +13,17 @@ from typing import Any, NamedTuple
 from jaxrl_e2e.agents import registry as agents
 from jaxrl_e2e.agents.base import Agent
 from jaxrl_e2e.backend import xla_options
-from jaxrl_e2e.config import defaults, flagfiles, inheritance, presets, resume, sources
+from jaxrl_e2e.config import (
+    defaults,
+    demonstrations,
+    flagfiles,
+    inheritance,
+    presets,
+    resume,
+    sources,
+)
 from jaxrl_e2e.config.config import Config, hyper_of
+from jaxrl_e2e.config.demonstrations import Logs
 from jaxrl_e2e.config.options import Options, env_options, platform_of
 from jaxrl_e2e.config.stored import METADATA, StoredRun
 from jaxrl_e2e.core import schedules, settings
@@ -42,6 +51,7 @@ class Request(NamedTuple):
         other_flags: The command's own, as suggestions for a misspelt one.
         weights: Sources of first weights that have been read, such as a `Policy`, by name.
         inherited: The flags of the run that the first weights come from.
+        logs: The demonstrations, if they were passed from Python.
     """
 
     values: Mapping[str, object]
@@ -49,6 +59,7 @@ class Request(NamedTuple):
     other_flags: Sequence[str] = ()
     weights: Mapping[str, Any] = {}
     inherited: Mapping[str, object] = {}
+    logs: Logs | None = None
 
 
 class Given(NamedTuple):
@@ -61,6 +72,7 @@ class Given(NamedTuple):
         values: The flags.
         weights: The sources of its first weights that have been read, by name.
         inherited: The values that decide what the first weights compute.
+        logs: The demonstrations, if they were passed from Python.
     """
 
     agent: object
@@ -69,6 +81,7 @@ class Given(NamedTuple):
     values: Values
     weights: Mapping[str, Any]
     inherited: Values
+    logs: Logs | None = None
 
 
 def read(request: Request, stored: StoredRun | None = None) -> Given:
@@ -97,7 +110,7 @@ def read(request: Request, stored: StoredRun | None = None) -> Given:
         agent_values = {}
     inherited = inheritance.select(request.inherited, cls, {*values, *agent_values})
     agent_values = settings.read_all(cls, agent_values)
-    return Given(agent, cls, agent_values, values, request.weights, inherited)
+    return Given(agent, cls, agent_values, values, request.weights, inherited, request.logs)
 
 
 def resolve(
@@ -131,6 +144,8 @@ def _explicit(given: Given, stored: StoredRun | None) -> Values:
         flags["env"], flags["env_params"] = pair
     if "init_from" in flags:
         flags["init_from"] = tuple(map(locations.absolute, flags["init_from"]))
+    if flags.get("demonstrations"):
+        flags["demonstrations"] = demonstrations.absolute(flags["demonstrations"])
     if os.sep in (python := flags.get("env_python") or ""):
         flags["env_python"] = os.path.abspath(os.path.expanduser(python))
     if "env" in flags and flags.get("env_python", stored and stored.flags["env_python"]):
@@ -177,12 +192,12 @@ def _build(
         is_outlasted = (agent.schedule_steps or math.inf) < options.total_steps
         if is_outlasted and "schedule_steps" not in explicit:  # The preset is for a shorter run.
             agent = agent.replace(schedule_steps=None)
-    agent = agent.replace(
-        given=frozenset(explicit), is_resumed=bool(stored), starts_trained=bool(options.init_from)
-    ).resolve(env.scored)
+    agent = agent.replace(given=frozenset(explicit), is_resumed=bool(stored))
+    agent = demonstrations.with_pretraining(agent, options).resolve(env.scored)
     if not isinstance(agent, Agent) or agent.hidden_sizes is None:
         name = given.agent_class.__name__
         raise UsageError(f"{name}.resolve must return the agent from super().resolve(env).")
+    demonstrations.check_env(agent, options, env.scored)
     agent = agent.replace(precision=agent.precision_on(platform_of(options)))
     if options.central_critic and not (agent.has_critic and WORLD_KEY in (agent.critic_obs or ())):
         raise UsageError(
@@ -190,7 +205,9 @@ def _build(
             f"--critic_obs must include {WORLD_KEY}."
         )
     log_every = options.log_every or -(-options.total_steps // (20 if env.has_turns else 100))
-    options = dataclasses.replace(options, log_every=log_every, team=env.scored_team or None)
+    options = dataclasses.replace(
+        options, log_every=max(log_every, 1), team=env.scored_team or None
+    )
     if env.has_turns and "eval_episodes" not in values:
         options = dataclasses.replace(options, eval_episodes=16 if env.is_hosted else 512)
 
@@ -215,6 +232,7 @@ def _build(
         source_files=sources.files_of(code, arguments),
         original_note="" if stored else envs.original_note(given.values.get("env")),
         given_weights=given.weights,
+        given_logs=given.logs,
         inherited=inherited,
         extension=schedules.Timeline(**timeline) if timeline else None,
     )

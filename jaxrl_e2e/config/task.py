@@ -23,6 +23,7 @@ class Task(NamedTuple):
         time_limit: The env's, if it states one.
         is_hosted: Whether the env steps on the host, where a step costs far more.
         given: The user's flags, some of which change what suits the others.
+        has_choices: Whether an action is multi-discrete.
     """
 
     sees: Kind
@@ -31,6 +32,7 @@ class Task(NamedTuple):
     time_limit: int | None
     is_hosted: bool
     given: Values
+    has_choices: bool = False
 
     @classmethod
     def of(cls, env: ProgramEnv, given: Values) -> "Task":
@@ -43,6 +45,7 @@ class Task(NamedTuple):
             time_limit=env.time_limit,
             is_hosted=env.is_hosted,
             given=given,
+            has_choices=isinstance(actions, spaces.Discrete) and bool(actions.shape),
         )
 
     @property
@@ -51,11 +54,19 @@ class Task(NamedTuple):
 
     @property
     def starts_trained(self) -> bool:
-        return bool(self.given.get("init_from"))
+        return bool(self.given.get("init_from")) or self.is_pretrained
+
+    @property
+    def is_pretrained(self) -> bool:
+        return bool(self.given.get("demonstrations")) and self.given.get("pretrain_steps") != 0
+
+    @property
+    def has_memory(self) -> bool:
+        return self.given.get("memory", "none") != "none"
 
     def length(self, usual: int) -> int:
         """The env steps that the user allows for learning, or else the usual number."""
-        return self.given.get("schedule_steps") or self.given.get("total_steps", usual)
+        return self.given.get("schedule_steps") or self.given.get("total_steps") or usual
 
 
 def _kind_of(space: spaces.Space) -> Kind:

@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping
 from typing import TypeVar
 
 from jaxrl_e2e.core import schedules
+from jaxrl_e2e.core.goals import Goals
 from jaxrl_e2e.core.types import SOLE_TEAM, Array, Env, EnvState, Observation, TimeStep
 from jaxrl_e2e.system import signals
 
@@ -117,6 +118,10 @@ class ProgramEnv(Env):
     ) -> tuple[EnvState, TimeStep]:
         """`step`, where the caller drops the results of the envs that are not active."""
         return self.step(state, action, keys)
+
+    def goals(self) -> Goals:
+        """For hindsight replay. It raises `UsageError` if the env cannot serve that."""
+        raise NotImplementedError
 
     # ---- Teams
 

@@ -13,7 +13,8 @@ from jaxrl_e2e.system.errors import UsageError, unknown
 
 KINDS = ("uniform", "loguniform", "choice")
 _FORMS = "Write 'uniform(LOW,HIGH)', 'loguniform(LOW,HIGH)' or 'choice(A,B,...)'"
-_FREE_TEXT = ("run_dir", "init_from", "storage", "study", "label")  # These may hold brackets.
+# These may hold brackets.
+_FREE_TEXT = ("run_dir", "init_from", "demonstrations", "storage", "study", "label")
 
 
 @dataclasses.dataclass(frozen=True)

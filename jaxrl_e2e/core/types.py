@@ -281,6 +281,7 @@ class Shard(NamedTuple):
         psum: Sums over the member's devices.
         clock: How far training has come.
         replay: [rows, N, ...] From `Agent.update_replay`.
+        logs: A `ReplayReader` of the `--demonstrations`, or None. All devices have all of them.
     """
 
     keys: Array
@@ -290,6 +291,23 @@ class Shard(NamedTuple):
     psum: Psum
     clock: Clock
     replay: ReplayBuffer
+    logs: Any = None
+
+    def split(self, purpose: int) -> "Shard":
+        """The same shard with other random keys.
+
+        Args:
+            purpose: Any number that tells this use of the keys from others.
+        """
+        return self._replace(keys=jax.vmap(jax.random.fold_in, (0, None))(self.keys, purpose))
+
+    def uniform(self, *shape: int) -> Array:
+        """[shape[0], N, *shape[1:]] Random numbers from 0 to 1, from each slot's key.
+
+        Args:
+            *shape: Of one slot's numbers.
+        """
+        return jax.vmap(lambda key: jax.random.uniform(key, shape), out_axes=1)(self.keys)
 
     def mean(self, x: Array, valid: Array) -> Array:
         """The mean over the valid samples of the whole member, on all of its devices.

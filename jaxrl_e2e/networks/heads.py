@@ -61,6 +61,35 @@ class DiscreteHead:
         source = np.minimum((np.cumsum(n) - n)[:, None] + column, self.size - 1)
         return jnp.where(column < n[:, None], flat[..., source], ILLEGAL)
 
+    def flatten(self, arranged: Array) -> Array:
+        """[..., size] The inverse of `arrange`."""
+        if not self.space.shape:
+            return arranged
+        is_value = np.arange(self._largest) < self.space.n.reshape(-1, 1)
+        return arranged.reshape(*arranged.shape[:-2], -1)[..., np.flatnonzero(is_value)]
+
+    def one_hot(self, action: Array) -> Array:
+        """[..., size] The codes of an action's choices, end to end."""
+        return self.flatten(jax.nn.one_hot(action, self._largest, dtype=jnp.float32))
+
+    def as_terms(self, outputs: Array) -> Array:
+        """[..., size] A layer's outputs as terms: an action's value is the sum of its choices'.
+
+        All choices get the same mean term. Otherwise two networks could agree on every sum and
+        differ in every term.
+        """
+        if not self.space.shape:
+            return outputs
+        n = self.space.n.ravel()
+        choice = np.repeat(np.arange(n.size), n)
+        rows = self.arrange(outputs, None)
+        means = jnp.where(rows > ILLEGAL, rows, 0.0).sum(-1) / n.astype(np.float32)
+        return (outputs - means[..., choice] + means.mean(-1, keepdims=True)) / n.size
+
+    def best_value(self, terms: Array) -> Array:
+        """[...] That of the best legal action, from arranged terms."""
+        return self._sum(terms.max(-1, keepdims=True))
+
     def distribution(self, logits: Array) -> "distrax.Distribution":
         import distrax
 

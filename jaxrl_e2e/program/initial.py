@@ -111,13 +111,16 @@ def _fresh_learner(
         params = agent.constrain(checks.params(agent, params))
         keyed = dataclasses.replace(model, key=member_key(seed, Stream.STATE, 0))
         state, per_slot = split_state(checks.state(agent, agent.init_state(keyed, params, inputs)))
+        space, logs = model.observation_space, team.read_logs()
+        if logs is None:
+            moments = normalizers.init(agent, space, timestep.observation, axes.psum)
+        else:
+            moments = normalizers.of_logs(agent, space, logs)
         learner = LearnerState(
             params=params,
             optimizer=optimizers.for_agent(agent, params).init(),
             target=agent.init_target(params),
-            moments=normalizers.init(
-                agent, model.observation_space, timestep.observation, axes.psum
-            ),
+            moments=moments,
             state=state,
             rate_factor=jnp.float32(1) if agent.lr_schedule == "adaptive" else None,
         )

@@ -18,7 +18,7 @@ _Result = TypeVar("_Result")
 class Stream(enum.IntEnum):
     """What a random key is for. Stored runs depend on the numbers."""
 
-    WEIGHTS, RESET, ENV, ACT, LEARN, SHUFFLE, LOSS, STATE, STAGGER = range(9)
+    WEIGHTS, RESET, ENV, ACT, LEARN, SHUFFLE, LOSS, STATE, STAGGER, PRETRAIN = range(10)
 
 
 def map_members(f: Callable[..., _Result], *args: object, in_turn: bool = False) -> _Result:

@@ -201,11 +201,16 @@ def _trace_team(
     model = dataclasses.replace(model, key=jax.random.key(0))
     step = GradientStep(agent, model, member.learner, data, clock, layout)
     batch, params = index_tree(data, (slice(None), indices[0])), member.learner.params
-    carry = LearnerCarry.start(agent, member.learner, 0)
+    carry = LearnerCarry.start(agent, member.learner, data, layout)
     losses, loss_costs = _with_costs(lambda: step.loss(carry, params, batch, indices[0]))
     if type(agent) not in registry.AGENTS.values() or not optimizers.is_built_in(agent):
         step = dataclasses.replace(step, layout=layout._replace(diagnostics=list(losses)))
-        step.run(LearnerCarry.start(agent, member.learner, len(losses)), indices[:1])
+        step.run(LearnerCarry.start(agent, member.learner, data, step.layout), indices[:1])
+    if agent.replay_feedback not in (None, *losses):
+        raise UsageError(
+            f"{type(agent).__name__}.loss must return the diagnostic '{agent.replay_feedback}' for "
+            "each sample, since its replay is revised by that, as for --priority_exponent."
+        )
 
     names = [*losses, *prepared.diagnostics]
     for name in names:

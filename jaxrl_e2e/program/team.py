@@ -4,9 +4,11 @@ import dataclasses
 from collections.abc import Mapping
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 
 from jaxrl_e2e.agents.base import Agent
+from jaxrl_e2e.agents.parts.replay import ReplayReader
 from jaxrl_e2e.core.types import Array, Floats
 from jaxrl_e2e.networks.model import Model
 from jaxrl_e2e.program.state import LearnerState, Lineup
@@ -40,6 +42,7 @@ class Team:
         model: Before any member's normalisers are bound.
         own_floats: From `--team_settings`: those in which it differs from the other teams.
         learns: False for a frozen team, which acts as at the end of training.
+        logs: Its `--demonstrations`, if it has any. Their arrays may be NumPy's.
     """
 
     name: str
@@ -48,6 +51,13 @@ class Team:
     model: Model
     own_floats: Mapping[str, float] = dataclasses.field(default_factory=dict)
     learns: bool = True
+    logs: ReplayReader | None = None
+
+    def read_logs(self) -> ReplayReader | None:
+        """The logs as arrays that traced ages can index."""
+        if self.logs is None:
+            return None
+        return dataclasses.replace(self.logs, replay=jax.tree.map(jnp.asarray, self.logs.replay))
 
     def seed(self, member_seed: Array) -> Array:
         return team_seed(member_seed, self.number)

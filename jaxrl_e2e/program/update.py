@@ -7,6 +7,7 @@ from collections.abc import Mapping
 import jax
 import jax.numpy as jnp
 
+from jaxrl_e2e.agents.parts.replay import Replay
 from jaxrl_e2e.backend.mesh import MeshAxes
 from jaxrl_e2e.backend.tuning import PerfConfig
 from jaxrl_e2e.core import schedules
@@ -18,6 +19,7 @@ from jaxrl_e2e.program.acting.rollout import Rollout, rollout
 from jaxrl_e2e.program.acting.steppers import Carry, stepper_for
 from jaxrl_e2e.program.acting.teams import ByTeam
 from jaxrl_e2e.program.initial import MemberSettings, initial_state
+from jaxrl_e2e.program.learning import pretrain
 from jaxrl_e2e.program.learning.gradient_step import Layout, LearnerCarry
 from jaxrl_e2e.program.learning.learn import Learned, Learning, any_not_finite
 from jaxrl_e2e.program.learning.overlap import AllLearning
@@ -25,7 +27,7 @@ from jaxrl_e2e.program.learning.prepare import add_to_replay, prepare
 from jaxrl_e2e.program.members import env_params, map_members
 from jaxrl_e2e.program.metrics import LEARNING_RATE, Mean, Metrics, episode_metrics, of_all_teams
 from jaxrl_e2e.program.shapes import Shapes
-from jaxrl_e2e.program.state import Lineup, Members, State
+from jaxrl_e2e.program.state import CAUSES, Lineup, Members, State
 from jaxrl_e2e.program.team import Team
 
 _LearnerCarries = dict[str, LearnerCarry]  # By team, after all gradient steps.
@@ -101,7 +103,32 @@ class Update:
             state, work = self._prepare(state, self._trajectories(played), clock)
             carries = work.alone()
         learned = {name: learning.finish(carries[name]) for name, learning in work.teams.items()}
+        for name, learning in work.teams.items():
+            replay = learning.revised(state.teams[name].replay, carries[name])
+            state.teams[name] = state.teams[name]._replace(replay=replay)
         return self._next_state(state, played, learned, clock)
+
+    def pretrain(self, block: Array, state: State) -> State:
+        """The state after a block of gradient steps on the demonstrations. It logs their loss."""
+        team, members = self.scored, state.members
+        run = functools.partial(pretrain.run_block, team, self._layout(team.name), block)
+        lineup = Lineup(members.seed, members.hyper, state.learners)
+        result = map_members(run, team.members(lineup), in_turn=self.perf.learn_in_turn)
+        cause = jnp.where(result.is_finite, 0, CAUSES.index("gradient"))
+        cause = jnp.where(members.cause == 0, cause, members.cause)
+        learner = select_rows(cause == 0, result.learner, state.learners[team.name])
+        loss = jnp.where(cause[:, None] == 0, jnp.stack(result.loss, 1), 0.0)
+        table = jnp.zeros_like(members.sums.high).at[:, self.shapes.metrics.index("loss")].set(loss)
+        state = state._replace(members=members._replace(cause=cause, sums=members.sums.add(table)))
+        return state.with_learners(state.learners | {team.name: learner})
+
+    def with_logs(self, arrays: Replay | None) -> "Update":
+        """With the arrays of the demonstrations as an argument of the program, not a constant."""
+        if arrays is None or self.scored.logs is None:
+            return self
+        logs = dataclasses.replace(self.scored.logs, replay=arrays)
+        team = dataclasses.replace(self.scored, logs=logs)
+        return dataclasses.replace(self, teams={**self.teams, team.name: team})
 
     def collect(
         self, state: State, clock: Clock, work: AllLearning | None = None
@@ -163,6 +190,7 @@ class Update:
             steps_per_update=len(shapes.minibatches.indices),
             diagnostics=shapes.diagnostics,
             slice_width=max(round(self.perf.slice_samples / shapes.sequence_length), 1),
+            feedback=self.teams[team].agent.replay_feedback,
         )
 
     def _next_state(

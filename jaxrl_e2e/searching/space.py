@@ -11,7 +11,7 @@ import jax
 import numpy as np
 
 from jaxrl_e2e.agents import registry as agents
-from jaxrl_e2e.config import presets, resolve, resume, sources
+from jaxrl_e2e.config import demonstrations, presets, resolve, resume, sources
 from jaxrl_e2e.config.config import Config
 from jaxrl_e2e.config.options import CODE_FLAGS, OPERATIONAL, PER_INVOCATION, Options
 from jaxrl_e2e.config.task import SHAPE_FLAGS
@@ -29,7 +29,7 @@ from jaxrl_e2e.training.population import default_ranges, selection
 
 _flag = functools.partial(setting, group="Search")
 MOST_TRIALS = 100_000
-_FIXED = OPERATIONAL | {"seed", "num_seeds", "log_info", "init_from"}
+_FIXED = OPERATIONAL | {"seed", "num_seeds", "log_info", "init_from", "demonstrations"}
 _ONE_PROGRAM = {"coordinator", "num_processes", "process_id", "distributed", "local_processes"}
 _ONE_PROGRAM |= {"dry_run", "target"}
 _LOCAL = ("workers", "trials_per_worker", "storage")  # Of one invocation.
@@ -171,7 +171,7 @@ class SearchSpace:
         return {
             name: re.sub(r"[^(,]*[/\\](?=[^/\\,]*\.py:)", "", x) if isinstance(x, str) else x
             for name, x in flat.items()
-            if name not in _FREE | {"trials", "init_from"}
+            if name not in _FREE | {"trials", "init_from", "demonstrations"}
         }
 
 
@@ -263,6 +263,10 @@ def _as_json(fixed: Json, known: Mapping[str, settings.Setting]) -> Json:
     code: Json = {n: usercode.name_of(fixed[n]) for n in fixed.keys() & CODE_FLAGS}
     if "init_from" in fixed:
         code["init_from"] = list(map(locations.absolute, fixed["init_from"]))
+    if "demonstrations" in fixed:
+        code["demonstrations"] = demonstrations.absolute(fixed["demonstrations"])
+    if fixed.get("total_steps") == 0:
+        raise UsageError("A trial is scored by the env steps that it takes. Raise --total_steps.")
     return settings.to_json(fixed | code)
 
 

@@ -62,7 +62,7 @@ STORED_NAMES: dict[type, dict[str, str]] = {
     Trajectory: _fields("inputs action record reward terminated valid final sign truncated"),
     Inputs: _fields("observation action_mask first memory seat"),
     Prediction: _fields("logits value memory"),
-    Replay: _fields("frames action reward terminated valid sign final"),
+    Replay: _fields("frames action reward terminated valid sign final position priority"),
     Frames: _fields("newest history action_mask"),
 }
 _BY_TEAM = {(State, "teams"), (Lineup, "learners")}

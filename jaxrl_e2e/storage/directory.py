@@ -74,7 +74,8 @@ def check_output(
 
 def without_secrets(flags: Json) -> Json:
     """Paths stay whole, since they are used again, and a secret may be a word in one."""
-    paths = flags.keys() & {*CODE_FLAGS, "run_dir", "init_from", "frozen_teams", "env_python"}
+    sources = "init_from", "frozen_teams", "demonstrations"
+    paths = flags.keys() & {*CODE_FLAGS, *sources, "run_dir", "env_python"}
     return redaction.redact(flags) | {name: flags[name] for name in paths}
 
 

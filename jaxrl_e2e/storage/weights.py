@@ -10,6 +10,7 @@ from typing import BinaryIO
 
 import numpy as np
 
+from jaxrl_e2e.config import demonstrations
 from jaxrl_e2e.config.options import OPERATIONAL
 from jaxrl_e2e.config.stored import METADATA, StoredRun
 from jaxrl_e2e.core import schedules, spaces
@@ -26,6 +27,7 @@ from jaxrl_e2e.system.streams import warn
 
 Weights = dict[str, np.ndarray]
 OF_ONE_RUN = {*OPERATIONAL, *METADATA, "seed", "num_seeds", "init_from", "frozen_teams"}
+OF_ONE_RUN |= {"demonstrations", *demonstrations.FLAGS}
 _OF_A_POLICY = re.compile(r"learner\.([\w-]+\.)?(params|moments|state)\.")  # Of any team.
 
 

@@ -19,6 +19,7 @@ from jaxrl_e2e.program.update import Update
 from jaxrl_e2e.system.errors import UsageError
 from jaxrl_e2e.system.formatting import readable_bytes
 from jaxrl_e2e.training import effects, memory
+from jaxrl_e2e.training.demonstrations import replay as demonstrations
 
 
 def update(config: Config, platform: str) -> Update:
@@ -53,6 +54,7 @@ def _team(config: Config, name: str, platform: str) -> Team:
         model=agent.model(env.observation_space, env.action_space, platform),
         own_floats=config.own_floats(name),
         learns=name not in (config.options.frozen_teams or ()),
+        logs=demonstrations.load(config) if name == config.env.scored_team else None,
     )
 
 

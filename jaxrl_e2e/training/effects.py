@@ -49,6 +49,8 @@ def unread(config: Config, update: Update, names: Iterable[str]) -> list[str]:
         settings = jax.tree.map(jnp.asarray, member)
         ends = {x: values[name] for name in values for x in schedules.entries(name, member.hyper)}
         state = update.init(settings._replace(hyper=settings.hyper | ends), jnp.int32(0))
+        if config.agent.pretrain_steps:
+            state = update.pretrain(jnp.int32(0), state)
         state = update(state, update.clock(jnp.int32(0), config.timeline.as_arrays()))
         return state.env, state.teams
 

@@ -8,6 +8,7 @@ import jax
 
 from jaxrl_e2e.backend import cluster
 from jaxrl_e2e.core.settings import Json
+from jaxrl_e2e.program.learning import pretrain
 from jaxrl_e2e.program.sharded import Chunk
 from jaxrl_e2e.program.state import State
 from jaxrl_e2e.storage import metric_log, simulator_states, snapshot
@@ -30,6 +31,11 @@ class _AgreedError(Exception):
     """Carries an error that every process raises at the same point, so that all can still save."""
 
 
+def _length(done: int, seconds: float) -> float:
+    """That of the next chunk, given that of the last and the time that it took."""
+    return min(max(CHUNK_SECONDS * done / seconds, 1), 2**20)
+
+
 class Loop:
     """Owns the state from the first update of an invocation to its summary."""
 
@@ -38,7 +44,8 @@ class Loop:
         self._start, self._run_dir, self._console = start, start.run_dir, start.console
         self._state, self._progress, self._hooks = state, progress, hooks
         self._saver = Saver(start.run_dir, start.config.options.keep_checkpoints)
-        self._saved = progress.update or None  # The update of the latest checkpoint.
+        self._saved = self._point if any(self._point) else None  # That of the latest checkpoint.
+        self._saved_at = time.monotonic()
         self._log: MetricLog | None = None
         if cluster.is_leader():
             logged = progress.logged * start.config.batch_size
@@ -52,6 +59,11 @@ class Loop:
         self._health = HealthCheck(start.config, progress.metrics, self._status)
 
     @property
+    def _point(self) -> tuple[int, int]:
+        """How far the run has come. All checkpoints of its pretraining are those of step 0."""
+        return self._progress.pretrained, self._progress.update
+
+    @property
     def _view(self) -> View:
         update = self._progress.update
         return View(update, update * self._config.batch_size, self._state)
@@ -60,7 +72,7 @@ class Loop:
         """Train until the end or a stop, then save. Returns the summary, or raises after it."""
         reason, error = None, None
         try:
-            reason = self._train(stopper)
+            reason = self._pretrain(stopper) or self._train(stopper)
         except _AgreedError as agreed:
             error = agreed.args[0]
         except BaseException as unexpected:
@@ -79,24 +91,49 @@ class Loop:
                 warn(f"The run could not be saved: {failure}")
             raise error from error.__cause__
 
+    def _between_chunks(self, stopper: Stopper, length: float) -> tuple[str | None, float]:
+        """Save if that is due. Returns any reason to stop, and the length that all agree on."""
+        reason = self._hook_reason or stopper.reason
+        is_due = time.monotonic() - self._saved_at >= self._config.options.checkpoint_secs
+        votes = [bool(reason), is_due, bool(self._fault()), length]
+        stops, saves, has_fault, length = cluster.gather_numbers(votes).max(0)
+        self._raise_faults(has_fault)
+        if stops:
+            return reason or "another process's stop", length
+        if saves and any(self._point) and self._point != self._saved:
+            self._save()
+        return None, length
+
+    def _pretrain(self, stopper: Stopper) -> str | None:
+        """Returns the reason for an early stop."""
+        progress, steps = self._progress, self._config.agent.pretrain_steps or 0
+        length, blocks = 1.0, pretrain.num_blocks(self._config.agent)
+        while progress.pretrained < blocks:
+            reason, length = self._between_chunks(stopper, length)
+            if reason:
+                return reason
+            start, began = progress.pretrained, time.monotonic()
+            stop = min(start + int(length), blocks)
+            self._state = self._program.pretrain(self._state, start, stop)
+            progress.pretrained, self._status = stop, MemberStatus.of(self._state)
+            seconds = time.monotonic() - began
+            progress.seconds, length = progress.seconds + seconds, _length(stop - start, seconds)
+            losses = [row["loss"] for row in self._rows({})]
+            self._console.pretraining(min(stop * pretrain.BLOCK, steps), steps, losses)
+        self._last_point = progress.seconds, self._view.step
+        self._raise_faults(False)
+        return None
+
     def _train(self, stopper: Stopper) -> str | None:
         """Returns the reason for an early stop."""
         config, progress = self._config, self._progress
         length, first_step = 1.0, self._view.step  # `length` is the next chunk's, in updates.
-        last_save = timed_until = began = time.monotonic()
+        timed_until = began = time.monotonic()
         self._host.take_seconds()
         while progress.update < config.num_updates:
-            reason = self._hook_reason or stopper.reason
-            is_due = time.monotonic() - last_save >= config.options.checkpoint_secs
-            votes = [bool(reason), is_due, bool(self._fault()), length]
-            stops, saves, has_fault, length = cluster.gather_numbers(votes).max(0)
-            self._raise_faults(has_fault)
-            if stops:
-                return reason or "another process's stop"
-            if saves and progress.update not in (0, self._saved):
-                self._save()
-                last_save = time.monotonic()
-
+            reason, length = self._between_chunks(stopper, length)
+            if reason:
+                return reason
             log_point = self._prepare_chunk()
             start, stop = progress.update, min(progress.update + int(length), log_point)
             chunk_began = time.monotonic()
@@ -106,7 +143,7 @@ class Loop:
             if progress.update == start:
                 continue
             if not config.env.is_hosted:  # Host envs keep one update per chunk, to lose no more.
-                length = min(max(CHUNK_SECONDS * (stop - start) / (now - chunk_began), 1), 2**20)
+                length = _length(stop - start, now - chunk_began)
             if stop == log_point:
                 timed_until += self._write_rows()
             step, total = self._view.step, config.num_updates * config.batch_size
@@ -201,7 +238,7 @@ class Loop:
             arrays |= hook.arrays
         sync_logs = self._log.flush if self._log is not None else lambda: None
         self._saver.save(self._view.step, arrays, dataclasses.asdict(self._progress), sync_logs)
-        self._saved = self._progress.update
+        self._saved, self._saved_at = self._point, time.monotonic()
 
     def _failed_save(self) -> str | None:
         self._saver.wait()
@@ -211,13 +248,13 @@ class Loop:
         """Save, and write the summary. Then return it, or raise the error."""
         self._saver.wait()
         cluster.by_leader(self._run_dir.check)
-        if self._saved != self._progress.update or self._failed_save():
+        if self._saved != self._point or self._failed_save():
             self._save()
         if failure := self._failed_save():
             error = error or RunError(f"{failure} Fix that, and run the same command again.")
         if error:
             ending = {"status": "failed", "reason": redaction.redact(str(error) or repr(error))}
-        elif self._progress.update < self._config.num_updates:
+        elif self._point < (pretrain.num_blocks(self._config.agent), self._config.num_updates):
             ending = {"status": "stopped", "reason": reason}
         else:
             ending = {"status": "finished"}

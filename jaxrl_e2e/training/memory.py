@@ -10,6 +10,8 @@ from jaxrl_e2e.program.update import Update
 from jaxrl_e2e.system.errors import UsageError
 from jaxrl_e2e.system.formatting import readable_bytes
 
+_LOGS = "copy of the demonstrations on each device"
+
 
 class _Part(NamedTuple):
     size: float  # In bytes, for all members on all devices.
@@ -32,7 +34,8 @@ def share(config: Config, program: ShardedProgram) -> float:
 
 def check(config: Config, program: ShardedProgram) -> None:
     if share(config, program) > 1:
-        (size, name, flags), members = max(_parts(config, program)), config.num_members
+        size, name, flags = max(_parts(config, program))
+        members = 1 if name == _LOGS else config.num_members
         total = readable_bytes(available(config, program) * len(program.mesh.local_devices))
         raise UsageError(
             f"The {name} is too large for memory: it needs {readable_bytes(size)}"
@@ -44,8 +47,10 @@ def check(config: Config, program: ShardedProgram) -> None:
 
 def _parts(config: Config, program: ShardedProgram) -> list[_Part]:
     update = program.update
+    logs = nbytes(update.scored.logs and update.scored.logs.replay) * program.mesh.size
     return [
-        part for team in update.shapes.teams.values() for part in _of_team(config, update, team)
+        _Part(logs, _LOGS, "--devices, or give fewer --demonstrations"),
+        *(part for x in update.shapes.teams.values() for part in _of_team(config, update, x)),
     ]
 
 

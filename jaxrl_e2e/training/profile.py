@@ -58,7 +58,9 @@ def measure(
         start, length = time.perf_counter(), 1 if config.env.is_hosted else updates
         for first in range(done, done + updates, length):
             chunk = Chunk.of(first, first + length, config.timeline)
-            state = jax.block_until_ready(host.run_checked(run_chunk, state, chunk))
+            state = jax.block_until_ready(
+                host.run_checked(run_chunk, state, program.with_logs(chunk))
+            )
         done += updates
         return (time.perf_counter() - start) / updates
 

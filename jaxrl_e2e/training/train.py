@@ -15,15 +15,18 @@ from jaxrl_e2e.backend import cluster, mesh, transfer
 from jaxrl_e2e.config import resolve
 from jaxrl_e2e.config.config import Config
 from jaxrl_e2e.core.settings import Json
+from jaxrl_e2e.program.learning.pretrain import num_blocks
 from jaxrl_e2e.program.shapes import abstract
 from jaxrl_e2e.program.sharded import ShardedProgram
 from jaxrl_e2e.storage import checkpoints, directory, file_names, files, runs, stored_policy
+from jaxrl_e2e.storage.array_names import named
 from jaxrl_e2e.storage.checkpoints import Checkpoint
 from jaxrl_e2e.storage.directory import RunDir
 from jaxrl_e2e.storage.metric_log import Row
 from jaxrl_e2e.system import usercode
 from jaxrl_e2e.system.streams import warn
 from jaxrl_e2e.training import build, extension, init_from, resuming, session
+from jaxrl_e2e.training.demonstrations import reading
 from jaxrl_e2e.training.hooks.base import Callback, MakeHook, Start
 from jaxrl_e2e.training.hooks.evaluation import BestWeights, Evaluator
 from jaxrl_e2e.training.hooks.self_play import SelfPlay
@@ -89,7 +92,6 @@ def run(
 
     config = extension.extended(config, done)
     program = (build_program or build.program)(config, current.devices)
-    shapes = program.update.shapes
     weights = None
     if (options.init_from or options.frozen_teams) and not checkpoint:
         weights = transfer.from_leader(lambda: init_from.load(config, program.update))
@@ -99,14 +101,19 @@ def run(
     if not config.stored:
         cluster.by_leader(lambda: _write_config(config, program, run_dir, policies, None))
     began = time.monotonic()
-    program.compile(meanwhile=lambda: importlib.import_module("orbax.checkpoint"))
+    progress = Progress(**checkpoint.progress) if checkpoint else Progress([])
+    progress = _for_program(progress, config, program)
+    is_needed = {"pretraining": progress.pretrained < num_blocks(config.agent)}
+    is_needed["chunk"] = config.num_updates > 0
+    program.compile(
+        [*filter(is_needed.get, is_needed)], lambda: importlib.import_module("orbax.checkpoint")
+    )
     compile_seconds = time.monotonic() - began
     console.say(f"Compiled in {compile_seconds:.1f} s.")
 
-    state, progress = program.init(config.member_settings, done), Progress(shapes.metrics)
+    state = program.init(config.member_settings, done)
     if checkpoint:
         state = resuming.restored(config, state, checkpoint, program.update)
-        progress = dataclasses.replace(Progress(**checkpoint.progress), metrics=shapes.metrics)
     elif weights:
         state = init_from.apply(state, program.update, weights)
     progress.compile_seconds += compile_seconds
@@ -121,10 +128,24 @@ def run(
     with run_dir.writing():
         loop = Loop(start, state, progress, made)
     del state  # The loop donates it.
-    judge = None if build_program else Judge(config, program, run_dir.path, current.stopper)
+    gets_verdict = config.num_updates and not build_program
+    judge = Judge(config, program, run_dir.path, current.stopper) if gets_verdict else None
     result = loop.run(current.stopper, judge)
     summary.show(config, result, run_dir.path, console)
     return Outcome(run_dir.path, result, current.stopper.signal)
+
+
+def _for_program(progress: Progress, config: Config, program: ShardedProgram) -> Progress:
+    """With the program's metrics and demonstrations, either of which the user may have edited."""
+    logs = program.update.scored.logs
+    digest = reading.digest(named(logs.replay)) if logs else None
+    cluster.require_same({"the contents of --demonstrations": digest})
+    if progress.logs not in (None, digest):
+        warn(
+            f"{config.options.demonstrations} has changed since the run last started. What has "
+            "been learned so far is from before that; a new --run_dir starts afresh."
+        )
+    return dataclasses.replace(progress, metrics=program.update.shapes.metrics, logs=digest)
 
 
 def _serialized_policies(config: Config, program: ShardedProgram) -> dict[str, bytes]:

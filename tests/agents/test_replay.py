@@ -53,7 +53,9 @@ def test_samples_span_rollouts_and_time_limits_but_never_episodes(stack, lag):
     [(3, 3, 1, 1), (1, 4, 1, 3), (3, 2, 4, 3), (4, 1, 2, 1)],
 )
 def test_a_ring_that_wraps_holds_what_a_plain_list_does(rollouts, length, depth, n_step):
-    ring, restarts = Ring(rollouts=rollouts, rollout_length=length, stack_depth=depth), {5, 8}
+    kept = dict(has_positions=True, has_priorities=True)
+    ring = Ring(rollouts=rollouts, rollout_length=length, stack_depth=depth, **kept)
+    restarts = {5, 8}
     trajectories = made_up_rollouts(ring, 12, restarts)
     replay, add = ring.empty(trajectories[0]), jax.jit(ring.add)
     for update, trajectory in enumerate(trajectories):

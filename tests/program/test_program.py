@@ -6,6 +6,7 @@ import re
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 from support import TINY, Compiled, config_of, override_perf, probe, trace_chunk
 
@@ -95,6 +96,12 @@ def test_budget_and_hyperparameters_are_data():
 def test_all_reduces_do_not_grow_with_depth_and_it_lowers_for_cuda():
     shallow, deep = (lowered("cuda", mesh="1x4", hidden_sizes=sizes) for sizes in ("8", "8,8,8,8"))
     assert shallow.count("stablehlo.all_reduce") == deep.count("stablehlo.all_reduce") > 0
+
+
+def test_all_reduces_do_not_grow_with_depth_under_an_optimiser_on_the_tree():
+    flags = dict(mesh="1x4", optimizer=optax.lion)
+    shallow, deep = (lowered("cuda", hidden_sizes=sizes, **flags) for sizes in ("8", "8,8"))
+    assert shallow.count("stablehlo.all_reduce") == deep.count("stablehlo.all_reduce")
 
 
 @pytest.mark.parametrize("agent", ["ppo", "impala", "sac", "pqn"])

@@ -19,7 +19,10 @@ FEATURES = {
     "turns": [False, True],
     "lag": [0, 1],
     "devices": [1, 2],
+    "choices": [False, True],
+    "data": ["none", "priorities", "hindsight", "logs"],
 }
+REPLAYING = "sac", "dqn"
 # When a combination is refused, words of its message, and the sentence of limits.md that says so.
 LIMITS = [
     (
@@ -28,9 +31,23 @@ LIMITS = [
         "One policy plays both sides, so they cannot have teams",
     ),
     (
-        lambda case: case["memory"] == "gru" and case["agent"] in ("sac", "dqn"),
+        lambda case: case["memory"] == "gru" and case["agent"] in REPLAYING and case["turns"],
         "has no --memory",
-        "SAC and DQN cannot be recurrent",
+        "SAC and DQN cannot be recurrent there",
+    ),
+    (
+        lambda case: case["data"] == "hindsight" and (case["turns"] or case["teams"]),
+        "--hindsight",
+        "It needs an env with one team, and no turns",
+    ),
+    (
+        lambda case: (
+            case["data"] == "logs"
+            and case["turns"]
+            and (case["agent"] in REPLAYING or case["memory"] != "none")
+        ),
+        "whose turn it was",
+        "A game of turns can only be cloned",
     ),
 ]
 STEPS_PER_UPDATE = 16
@@ -47,13 +64,15 @@ def pairs_in(case):
 def draw(seed):
     """Combinations that work, until they hold every pair of values that can; and some that fail."""
     every = [dict(zip(FEATURES, x, strict=True)) for x in itertools.product(*FEATURES.values())]
+    every = [x for x in every if x["agent"] in REPLAYING or x["data"] in ("none", "logs")]
     random.Random(seed).shuffle(every)
     working, chosen = [case for case in every if not limit_of(case)], []
     missing = set().union(*map(pairs_in, working))
     while missing:
         chosen.append(max(working, key=lambda case: len(pairs_in(case) & missing)))
         missing -= pairs_in(chosen[-1])
-    return chosen, [case for case in every if limit_of(case)][:12]
+    refused = ([case for case in every if limit_of(case) is limit][:4] for limit in LIMITS)
+    return chosen, sum(refused, [])
 
 
 WORKING, REFUSED = draw(seed=0)
@@ -69,18 +88,24 @@ def flags_of(case):
         several = combined.InTurns if case["turns"] else combined.Parallel
         env = several if case["teams"] or case["turns"] else combined.Single
         kwargs = {"masks": case["masks"]}
+    form = dict(goals=case["data"] == "hindsight", choices=case["choices"])
+    kwargs |= form
     flags = dict(env=env, env_kwargs=kwargs, agent=case["agent"], policy_lag=case["lag"])
     flags |= dict(num_envs=4, rollout_length=4, hidden_sizes="4", mesh=f"1x{case['devices']}")
     flags |= dict(total_steps=4 * STEPS_PER_UPDATE, log_every=STEPS_PER_UPDATE, eval_every=0)
     flags |= dict(env_workers=0, quiet=True)
     if case["teams"]:
         flags["teams"] = {"left_*": "left", "*": "right"}
-    if case["agent"] in ("sac", "dqn"):
+    if case["agent"] in REPLAYING:
         flags |= dict(warmup_steps=0, gradient_steps=0.125, replay_size=48, minibatch_size=8)
+        flags |= dict(sequence_length=2, burn_in=1) if case["memory"] == "gru" else {}
     else:
         flags |= dict(num_minibatches=2)
     past = {"none": {}, "gru": dict(memory="gru", memory_size=4), "frames": dict(frame_stack=2)}
-    return flags | past[case["memory"]]
+    logs = combined.demonstrations(case["masks"], agents=2 if case["teams"] else 1, **form)
+    data = dict(none={}, priorities=dict(priority_exponent=0.6), hindsight=dict(hindsight="future"))
+    data["logs"] = dict(demonstrations=logs, pretrain_steps=3)
+    return flags | past[case["memory"]] | data[case["data"]]
 
 
 @pytest.mark.slow

@@ -6,7 +6,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxrl_e2e.core.types import Array
+from jaxrl_e2e.core import spaces
+from jaxrl_e2e.core.types import Array, Env
+from jaxrl_e2e.system.errors import UsageError
 
 
 @dataclasses.dataclass(frozen=True)
@@ -39,6 +41,21 @@ class Atoms:
         sums = jnp.vectorize(one, signature="(k),(k,2)->(n,2)")(lower, shares)
         batch = [(0, 0)] * (values.ndim - 1)
         return jnp.pad(sums[..., 0], [*batch, (0, 1)]) + jnp.pad(sums[..., 1], [*batch, (1, 0)])
+
+
+def atoms_for(count: int, is_given: bool, env: Env, has_unknown_range: bool) -> int:
+    """The atoms of a run. Where values cannot be distributions, a default yields to 1."""
+    has_choices = isinstance(env.action_space, spaces.Discrete) and env.action_space.shape
+    if count == 1 or not (has_choices or has_unknown_range):
+        return count
+    if is_given:
+        why = (
+            "The value of a multi-discrete action is a sum over its choices"
+            if has_choices
+            else "With --hindsight, rewards cannot be scaled to fit atoms"
+        )
+        raise UsageError(f"{why}, so values are not distributions. Leave out --num_atoms.")
+    return 1
 
 
 def cross_entropy(logits: Array, target: Array) -> Array:

@@ -59,24 +59,38 @@ def samples_per_slot(shard: Shard, minibatch_size: int) -> int:
     return math.ceil(minibatch_size / shard.total_slots)
 
 
-def equal_shares(data: Samples, shard: Shard, minibatch_size: int) -> Minibatches:
+def equal_shares(data: Samples, shard: Shard, minibatch_size: int, length: int = 1) -> Minibatches:
     """Minibatches that take every sample at most once, and equally many of each slot.
 
     Where the slots do not divide a minibatch, they take turns to give one sample less.
 
     Args:
-        data: [gradient steps * samples_per_slot, N, ...] A named tuple with a field `valid`.
+        data: [gradient steps * samples_per_slot * length, N, ...] A named tuple with a field
+            `valid`.
         shard: This device's slots.
-        minibatch_size: Over all of the member's devices.
+        minibatch_size: In samples, over all of the member's devices.
+        length: The consecutive rows that make one sample.
     """
-    (rows, slots), total = data.valid.shape, shard.total_slots
+    rows, slots, total = len(data.valid) // length, data.valid.shape[1], shard.total_slots
     share = samples_per_slot(shard, minibatch_size)
     steps = rows // share
     turn = (shard.first_slot + jnp.arange(slots) + shard.clock.update * steps) % total
     turn = (turn + jnp.arange(steps)[:, None, None]) % total
     is_taken = jnp.arange(share)[:, None] * total + turn < minibatch_size
     indices = jnp.arange(rows * slots).reshape(steps, -1)
-    return Minibatches(_as_columns(data), jnp.where(is_taken.reshape(steps, -1), indices, -1))
+    columns = _as_columns(data) if length == 1 else _as_sequences(data, length)
+    return Minibatches(columns, jnp.where(is_taken.reshape(steps, -1), indices, -1))
+
+
+def _as_sequences(data: Samples, length: int) -> Samples:
+    """[samples * length, N, ...] as [length, samples * N, ...]. A memory serves every sample."""
+    samples = len(data.valid) // length
+
+    def as_sequences(x: Array) -> Array:
+        x = x.repeat(samples, 0) if len(x) == 1 else x
+        return jax.lax.collapse(x.reshape(samples, -1, *x.shape[1:]).swapaxes(0, 1), 1, 3)
+
+    return jax.tree.map(as_sequences, data)
 
 
 def _as_columns(data: Samples) -> Samples:

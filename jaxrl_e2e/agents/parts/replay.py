@@ -15,6 +15,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.experimental.layout import Layout, with_layout_constraint
 
+from jaxrl_e2e.agents.parts import priorities
 from jaxrl_e2e.core.types import Array, Inputs, Trajectory
 from jaxrl_e2e.system.errors import UsageError
 from jaxrl_e2e.system.formatting import readable_bytes
@@ -49,6 +50,9 @@ class Replay(NamedTuple):
         valid: [rows, N] The row is a step of an episode, and its inputs and next inputs are here.
         sign: [rows, N] In a game of turns, -1 where the move passed to the opponent, and else 1.
         final: [1, N, ...] The whole inputs that follow the newest step.
+        position: [rows, N] The valid rows just before this one. None unless episodes are tracked.
+        priority: [rows or more, N] In proportion to the chance of being drawn. None if all steps
+            have the same.
     """
 
     frames: Frames
@@ -58,6 +62,8 @@ class Replay(NamedTuple):
     valid: Array
     sign: Array | None
     final: Inputs | None
+    position: Array | None = None
+    priority: Array | None = None
 
 
 class Steps(NamedTuple):
@@ -70,7 +76,7 @@ class Steps(NamedTuple):
         reward: [samples, N, n] Of each step, not scaled.
         terminated: [samples, N, n] The step ended its episode, with no bootstrap.
         sign: [samples, N, n] In a game of turns, -1 where the move passed to the opponent.
-        next_inputs: What followed the last step that is taken.
+        next_inputs: What followed the last step that is taken. In a sequence, the first step.
     """
 
     inputs: Inputs
@@ -82,9 +88,114 @@ class Steps(NamedTuple):
     next_inputs: Inputs
 
 
+@dataclasses.dataclass(frozen=True)
+class ReplayReader:
+    """Reads a replay by age. A step's age is the number of later rows of its slot.
+
+    Ages are arrays [samples, N, ...]. The newest step has age 0, and what followed it -1.
+
+    Attributes:
+        replay: Its arrays. If they have only one slot, as logs do, all slots read that.
+        newest_row: That of the newest step.
+        size: How many ages, from 0, can be read.
+        stack_depth: The frames in an observation.
+    """
+
+    replay: Replay
+    newest_row: Array | int
+    size: Array | int
+    stack_depth: int
+
+    def row(self, age: Array) -> tuple[Array, Array]:
+        """The index of these ages into the replay's arrays.
+
+        Args:
+            age: [samples, N, ...]
+        """
+        rows, slots = self.replay.valid.shape
+        slot = jnp.arange(age.shape[1]) % slots
+        return (self.newest_row - age) % rows, slot.reshape(-1, *[1] * (age.ndim - 2))
+
+    def is_step(self, age: Array) -> Array:
+        """Whether each row is there, and is a step of an episode and not a reset.
+
+        Args:
+            age: [samples, N, ...]
+        """
+        return self.replay.valid[self.row(age)] & (age >= 0) & (age < self.size)
+
+    def position(self, age: Array) -> Array:
+        """How many steps of its episode came before each row. It needs `tracks_episodes`.
+
+        Args:
+            age: [samples, N, ...]
+        """
+        if self.replay.position is None:
+            raise UsageError(
+                "To read positions in episodes, give the agent tracks_episodes = True."
+            )
+        return self.replay.position[self.row(age)]
+
+    def steps_left(self, age: Array) -> Array:
+        """The steps from each row to its episode's last observation, or to the newest one.
+
+        That observation has the age `age - steps_left`. It needs `tracks_episodes`.
+
+        Args:
+            age: [samples, N, ...]
+        """
+        start, bits = self.position(age), len(self.replay.valid).bit_length()
+
+        def bisect(number: Array, found: Array) -> Array:
+            tried = found + (2 ** (bits - 1) >> number)
+            is_inside = (tried <= age + 1) & (self.position(age - tried) == start + tried)
+            return jnp.where(is_inside, tried, found)
+
+        return lax.fori_loop(0, bits, bisect, jnp.zeros_like(age))
+
+    def inputs(self, age: Array) -> Inputs:
+        """What the policy saw at these rows, without memory.
+
+        Args:
+            age: [samples, N]
+        """
+        assert self.replay.final is not None
+        frames, here, back = self.replay.frames, self.row(age), jnp.arange(self.stack_depth)[::-1]
+        if frames.history is not None:
+            back = jnp.minimum(back, frames.history[here][..., None])
+        stack = self.row(age[..., None] + back)
+        observation = jax.tree.map(
+            lambda x, like: x[stack].reshape(*age.shape, *like.shape[2:]),
+            frames.newest,
+            self.replay.final.observation,
+        )
+        mask = None if frames.action_mask is None else frames.action_mask[here]
+        return Inputs(observation, mask, first=None, memory=None)
+
+    def steps(self, age: Array, n_step: int, is_sequence: bool = False) -> Steps:
+        """Up to `n_step` steps from each of these ages [samples, N]."""
+        replay, each = self.replay, age[..., None] - jnp.arange(n_step)
+        is_taken, rows = jnp.cumsum(~self.is_step(each), -1) == 0, self.row(each)
+        # Written so that with one step, the row is known before any is read.
+        next_age = age - 1 - (0 if is_sequence else is_taken[..., 1:].sum(-1))
+        inputs, next_inputs = self.inputs(age), self.inputs(next_age)
+        if is_sequence:
+            inputs = inputs._replace(first=~self.is_step(age + 1))
+            next_inputs = next_inputs._replace(first=~is_taken[..., 0])
+        return Steps(
+            inputs=inputs,
+            action=replay.action[self.row(age)],
+            is_taken=is_taken,
+            reward=replay.reward[rows],
+            terminated=replay.terminated[rows],
+            sign=None if replay.sign is None else replay.sign[rows],
+            next_inputs=next_inputs,
+        )
+
+
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Ring:
-    """The size of a replay, and the functions that write and read one of that size.
+    """The size of a replay, and the functions that write one of that size.
 
     Where a rollout is written follows from the number of its update, so devices keep no counter.
 
@@ -92,11 +203,15 @@ class Ring:
         rollouts: How many of the newest rollouts are sampled.
         rollout_length: The steps of each.
         stack_depth: The frames in an observation.
+        has_positions: Whether it keeps each row's position in its episode.
+        has_priorities: Whether it keeps each step's priority.
     """
 
     rollouts: int
     rollout_length: int
     stack_depth: int = 1
+    has_positions: bool = False
+    has_priorities: bool = False
 
     @property
     def rows(self) -> int:
@@ -114,7 +229,11 @@ class Ring:
                 "Lower --replay_size."
             )
         replay = jax.tree.map(lambda x: jnp.zeros((self.rows, *x.shape[1:]), x.dtype), steps)
-        return replay._replace(final=jax.tree.map(jnp.zeros_like, example.final))
+        return replay._replace(
+            final=jax.tree.map(jnp.zeros_like, _without_memory(example.final)),
+            position=jnp.zeros(replay.valid.shape, jnp.int32) if self.has_positions else None,
+            priority=priorities.zeros(*replay.valid.shape) if self.has_priorities else None,
+        )
 
     def add(self, replay: Replay, trajectory: Trajectory, update: Array) -> Replay:
         """The replay with the rollout of this update in place of its oldest."""
@@ -122,47 +241,44 @@ class Ring:
         is_same = jax.tree.map(
             lambda ended, began: (ended[0] == began[0]).reshape(len(ended[0]), -1).all(1),
             replay.final,
-            trajectory.inputs,
+            _without_memory(trajectory.inputs),
         )
         continues = jnp.stack(jax.tree.leaves(is_same)).all(0)
         if steps.frames.history is not None:
             is_self_contained = steps.frames.history <= jnp.arange(self.rollout_length)[:, None]
             steps = steps._replace(valid=steps.valid & (continues | is_self_contained))
-        valid = replay.valid.at[(start - 1) % self.rows].min(continues)
-        replay = _write(replay._replace(valid=valid, final=None), steps, start)
-        end = (start + self.rollout_length) % self.rows
+        before, end = (start - 1) % self.rows, (start + self.rollout_length) % self.rows
+        replay = replay._replace(valid=replay.valid.at[before].min(continues), final=None)
+        if replay.position is not None:
+            first = jnp.where(replay.valid[before], replay.position[before] + 1, 0)
+            position = positions(steps.valid, first)
+            steps = steps._replace(position=position[:-1])
+            replay = replay._replace(position=_write(replay.position, position[-1:], end))
+        if replay.priority is not None:  # A new step is as urgent as any.
+            largest = replay.priority.max(0)
+            steps = steps._replace(priority=steps.valid * jnp.where(largest > 0, largest, 1.0))
+            expired = (start - self.rollouts * self.rollout_length) % self.rows
+            priority = replay.priority.at[before].multiply(continues)
+            priority = _write(priority, jnp.zeros_like(steps.reward), expired)
+            replay = replay._replace(priority=priority)
+        replay = _write(replay, steps, start)
         frames = _write(replay.frames, self._as_frames(trajectory.final), end)
-        return replay._replace(frames=frames, final=trajectory.final)
+        return replay._replace(frames=frames, final=_without_memory(trajectory.final))
+
+    def reader(self, replay: Replay, update: Array) -> ReplayReader:
+        """For a replay to which the rollout of this update has been added."""
+        size = jnp.minimum(update + 1, self.rollouts) * self.rollout_length
+        newest_row = self._first_row(update) + self.rollout_length - 1
+        return ReplayReader(replay, newest_row, size, self.stack_depth)
 
     def draw(self, keys: Array, samples: int, update: Array) -> Array:
-        """[samples, N] The ages of uniformly random steps, from a key for each slot.
-
-        A step's age is the number of later steps in the replay, once `update` has been added.
-        """
+        """[samples, N] The ages of uniformly random rows, once `update` has been added."""
         stored = jnp.minimum(update + 1, self.rollouts) * self.rollout_length
         drawn = jax.vmap(
             lambda key: jax.random.randint(key, (samples,), 0, stored, jnp.int32), out_axes=1
         )(keys)
         newest = (update % self.rollouts + 1) * self.rollout_length - 1
         return (newest - drawn) % (self.rollouts * self.rollout_length)
-
-    def read(self, replay: Replay, age: Array, n_step: int, update: Array) -> Steps:
-        """Up to `n_step` steps from each of these ages [samples, N], with `update` the newest."""
-        first = self._first_row(update) + self.rollout_length - 1 - age
-        slot, offset = jnp.arange(age.shape[1]), jnp.arange(n_step)
-        each = (first[..., None] + offset) % self.rows, slot[:, None]
-        is_usable = replay.valid[each] & (offset <= age[..., None])
-        is_taken = jnp.cumsum(~is_usable, -1) == 0
-        return Steps(
-            inputs=self._inputs_at(replay, first),
-            action=replay.action[first % self.rows, slot],
-            is_taken=is_taken,
-            reward=replay.reward[each],
-            terminated=replay.terminated[each],
-            sign=None if replay.sign is None else replay.sign[each],
-            # Written so that with one step, the row is known before any is read.
-            next_inputs=self._inputs_at(replay, first + 1 + is_taken[..., 1:].sum(-1)),
-        )
 
     def _first_row(self, update: Array) -> Array:
         return update % (self.rows // self.rollout_length) * self.rollout_length
@@ -188,21 +304,16 @@ class Ring:
             history = jnp.where(differs.any(-1), depth - differs.argmax(-1), 0).astype(jnp.int16)
         return Frames(jax.tree.map(lambda x: x[:, :, -1], stacks), history, inputs.action_mask)
 
-    def _inputs_at(self, replay: Replay, row: Array) -> Inputs:
-        """[samples, N, ...] The whole inputs of these rows, which may lie past the ring's ends."""
-        assert replay.final is not None
-        frames, slot = replay.frames, jnp.arange(row.shape[1])
-        here, back = (row % self.rows, slot), jnp.arange(self.stack_depth)[::-1]
-        if frames.history is not None:
-            back = jnp.minimum(back, frames.history[here][..., None])
-        stack = (row[..., None] - back) % self.rows, slot[:, None]
-        observation = jax.tree.map(
-            lambda x, like: x[stack].reshape(len(row), *like.shape[1:]),
-            frames.newest,
-            replay.final.observation,
-        )
-        mask = None if frames.action_mask is None else frames.action_mask[here]
-        return Inputs(observation, mask, first=None, memory=None)
+
+def positions(valid: Array, first: Array | int = 0) -> Array:
+    """[T + 1, N] For these rows [T, N] and the next, the valid rows just before each."""
+    row = jnp.arange(len(valid) + 1, dtype=jnp.int32)[:, None]
+    follows_gap = jnp.concatenate([jnp.zeros_like(valid[:1]), ~valid])
+    return row - lax.cummax(jnp.where(follows_gap, row, -first))
+
+
+def _without_memory(inputs: Inputs) -> Inputs:
+    return inputs._replace(first=None, memory=None)
 
 
 def _write(ring: _Rows, rows: _Rows, start: Array) -> _Rows:

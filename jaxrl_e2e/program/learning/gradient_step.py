@@ -39,6 +39,8 @@ class LearnerCarry(NamedTuple):
         norms: [2] The gradient steps so far, and the sum of their gradients' norms.
         rate_factor: Multiplies the learning rate, under the adaptive schedule.
         is_stopped: Whether the KL divergence has ended this update. None if it cannot.
+        feedback: [2, L, columns] How often each sample has been used, and the sum of its
+            `Layout.feedback`. None if that is not needed.
     """
 
     weights: Params
@@ -48,14 +50,22 @@ class LearnerCarry(NamedTuple):
     norms: Array
     rate_factor: Array | None
     is_stopped: Array | None
+    feedback: Array | None
 
     @classmethod
-    def start(cls, agent: Agent, learner: LearnerState, num_diagnostics: int) -> "LearnerCarry":
-        sums, norms = jnp.zeros(1 + num_diagnostics, jnp.float32), jnp.zeros(2, jnp.float32)
-        weights = optimizers.for_agent(agent, learner.params).pack(learner.params)
-        factor = learner.rate_factor
-        is_stopped = jnp.bool_(False) if stops_early(agent) else None
-        return cls(weights, learner.optimizer, learner.target, sums, norms, factor, is_stopped)
+    def start(
+        cls, agent: Agent, learner: LearnerState, data: Samples, layout: "Layout"
+    ) -> "LearnerCarry":
+        return cls(
+            weights=optimizers.for_agent(agent, learner.params).pack(learner.params),
+            optimizer=learner.optimizer,
+            target=learner.target,
+            sums=jnp.zeros(1 + len(layout.diagnostics), jnp.float32),
+            norms=jnp.zeros(2, jnp.float32),
+            rate_factor=learner.rate_factor,
+            is_stopped=jnp.bool_(False) if stops_early(agent) else None,
+            feedback=jnp.zeros((2, *data.valid.shape), jnp.float32) if layout.feedback else None,
+        )
 
     def store_in(self, agent: Agent, learner: LearnerState) -> LearnerState:
         return learner._replace(
@@ -77,10 +87,11 @@ def stops_early(agent: Agent) -> bool:
 
 
 class GradientSums(NamedTuple):
-    """Sums over some samples of a minibatch: of their gradients, and as in `LearnerCarry.sums`."""
+    """Sums over some samples of a minibatch: of their gradients, and as in `LearnerCarry`."""
 
     gradient: Params
     sums: Array
+    feedback: Array | None
 
     def add(self, other: "GradientSums") -> "GradientSums":
         return jax.tree.map(jnp.add, self, other)
@@ -95,6 +106,7 @@ class Layout(NamedTuple):
         steps_per_update: Gradient steps.
         diagnostics: Their names, in the order of `LearnerCarry.sums`.
         slice_width: The most columns whose gradient is taken at once.
+        feedback: The diagnostic that is kept for each sample, if any.
     """
 
     axes: MeshAxes
@@ -102,6 +114,7 @@ class Layout(NamedTuple):
     steps_per_update: int
     diagnostics: list[str]
     slice_width: int
+    feedback: str | None = None
 
     def sample_ids(self, index: Array) -> Array:
         """Columns of a device's data, numbered as they would be if one device held all slots."""
@@ -146,7 +159,8 @@ class GradientStep:
         return self._optimizer.unpack(carry.weights)
 
     def zeros(self, carry: LearnerCarry) -> GradientSums:
-        return jax.tree.map(jnp.zeros_like, GradientSums(self.learner.params, carry.sums))
+        like = GradientSums(self.learner.params, carry.sums, carry.feedback)
+        return jax.tree.map(jnp.zeros_like, like)
 
     def _number(self, carry: LearnerCarry) -> Array:
         """Of the next gradient step, within the run."""
@@ -173,17 +187,26 @@ class GradientStep:
         def total_loss(params: Params, batch: Samples, index: Array) -> tuple[Array, Array]:
             named = self.loss(carry, params, batch, index)
             table = jnp.where(batch.valid, jnp.stack([batch.valid, *named.values()]), 0.0)
-            return jnp.where(batch.valid, named["loss"], 0.0).sum(), table.sum((1, 2))
+            weighted = named["loss"] * self.agent.loss_weight(batch)
+            return jnp.where(batch.valid, weighted, 0.0).sum(), table
 
         def of_slice(index: Array) -> GradientSums:
             batch = jax.tree.map(lambda x: jnp.take(x, index, 1, mode="clip"), self.data)
             batch = batch._replace(valid=batch.valid & (index >= 0))
-            return GradientSums(*jax.grad(total_loss, has_aux=True)(params, batch, index))
+            gradient, table = jax.grad(total_loss, has_aux=True)(params, batch, index)
+            return GradientSums(gradient, table.sum((1, 2)), self._feedback(table, index))
 
         if len(index) <= self.layout.slice_width:
             return of_slice(index)
         slices = split_indices(index, math.ceil(len(index) / self.layout.slice_width))
         return lax.scan(lambda sums, i: (sums.add(of_slice(i)), None), self.zeros(carry), slices)[0]
+
+    def _feedback(self, table: Array, index: Array) -> Array | None:
+        """As in `LearnerCarry`, from the table [1 + diagnostics, L, width] of these columns."""
+        if self.layout.feedback is None:
+            return None
+        rows = jnp.stack([table[0], table[1 + self.layout.diagnostics.index(self.layout.feedback)]])
+        return jnp.zeros((2, *self.data.valid.shape), jnp.float32).at[:, :, index].add(rows)
 
     def apply(self, carry: LearnerCarry, local: GradientSums) -> LearnerCarry:
         """Add up a minibatch's sums over the devices, clip the gradient, and take the step."""
@@ -221,6 +244,7 @@ class GradientStep:
             target=checks.like(agent, "update_target", target, carry.target),
             sums=carry.sums + sums,
             norms=carry.norms + jnp.stack([1.0, norm]),
+            feedback=jax.tree.map(jnp.add, carry.feedback, local.feedback),
         )
         # Adam would move even on a zero gradient.
         is_taken = samples > 0 if carry.is_stopped is None else (samples > 0) & ~carry.is_stopped

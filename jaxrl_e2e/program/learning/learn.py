@@ -8,9 +8,10 @@ import jax
 import jax.numpy as jnp
 from jax.flatten_util import ravel_pytree
 
+from jaxrl_e2e.agents import checks
 from jaxrl_e2e.backend import tuning
 from jaxrl_e2e.backend.analysis import launches
-from jaxrl_e2e.core.types import Array, Clock, Samples
+from jaxrl_e2e.core.types import Array, Clock, Floats, ReplayBuffer, Samples
 from jaxrl_e2e.program.learning import optimizers
 from jaxrl_e2e.program.learning.gradient_step import GradientStep, Layout, LearnerCarry
 from jaxrl_e2e.program.learning.prepare import Prepared
@@ -60,11 +61,11 @@ class Learning:
     def start(self) -> LearnerCarry:
         """[M, ...] The carry before the first gradient step."""
 
-        def of_member(member: TeamMember) -> LearnerCarry:
+        def of_member(member: TeamMember, data: Samples) -> LearnerCarry:
             agent = self.team.agent.with_floats(member.hyper)
-            return LearnerCarry.start(agent, member.learner, len(self.layout.diagnostics))
+            return LearnerCarry.start(agent, member.learner, data, self.layout)
 
-        return map_members(of_member, self.prepared.members)
+        return map_members(of_member, self.prepared.members, self.prepared.minibatches.data)
 
     def run(self, carry: LearnerCarry, first_step: int = 0) -> LearnerCarry:
         """Take all the gradient steps from this one on."""
@@ -102,11 +103,31 @@ class Learning:
         """The result, from the carry after the last gradient step."""
         return map_members(self._finish_member, self.prepared, carry)
 
+    def revised(self, replay: ReplayBuffer, carry: LearnerCarry) -> ReplayBuffer:
+        """[M, ...] The replay, with what the gradient steps have shown of its samples."""
+        if carry.feedback is None:
+            return replay
+
+        def revise(floats: Floats, replay: ReplayBuffer, data: Samples, sums: Array) -> object:
+            agent = self.team.agent.with_floats(floats)
+            revised = agent.revise_replay(replay, data, sums[1] / sums[0], self.clock)
+            return checks.like(agent, "revise_replay", revised, replay)
+
+        members, data = self.prepared.members, self.prepared.minibatches.data
+        return jax.vmap(revise)(members.hyper, replay, data, carry.feedback)  # As `add_to_replay`.
+
     def _finish_member(self, prepared: Prepared, carry: LearnerCarry) -> Learned:
         agent = self.team.agent.with_floats(prepared.members.hyper)
         learner, trajectory = carry.store_in(agent, prepared.members.learner), prepared.trajectory
         space, psum = self.team.model.observation_space, self.layout.axes.psum
-        moments = normalizers.merge_observations(agent, space, learner.moments, trajectory, psum)
+        moments = normalizers.merge_observations(
+            agent,
+            space,
+            learner.moments,
+            trajectory.inputs.observation,
+            trajectory.valid,
+            psum=psum,
+        )
 
         observations = trajectory.inputs.observation, trajectory.final.observation
         bad_data = jnp.stack([any_not_finite(observations), any_not_finite(trajectory.reward)])

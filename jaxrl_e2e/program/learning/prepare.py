@@ -91,6 +91,7 @@ def _prepare_member(
         psum=axes.psum,
         clock=clock,
         replay=replay,
+        logs=team.read_logs(),
     )
 
     state = model.state | ({} if slots.agent_state is None else {PER_SLOT: slots.agent_state})

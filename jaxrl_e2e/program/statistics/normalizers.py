@@ -4,14 +4,21 @@ import dataclasses
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from jaxrl_e2e.agents.base import Agent
+from jaxrl_e2e.agents.off_policy import OffPolicyAgent
+from jaxrl_e2e.agents.parts.replay import ReplayReader
+from jaxrl_e2e.backend.mesh import MeshAxes
 from jaxrl_e2e.core import spaces
+from jaxrl_e2e.core.trees import flatten
 from jaxrl_e2e.core.types import Array, Observation, Psum, Trajectory
 from jaxrl_e2e.networks import images
 from jaxrl_e2e.networks.model import Model, Scaler
 from jaxrl_e2e.program.statistics import rewards
 from jaxrl_e2e.program.statistics.moments import Moments
+
+_MOST_LOGGED_NUMBERS = 2**22  # Of the observations from which the first moments come.
 
 
 def _boxes(agent: Agent, space: spaces.Space) -> dict[str, spaces.Box]:
@@ -47,14 +54,44 @@ def merge_observations(
     agent: Agent,
     space: spaces.Space,
     moments: dict[str, Moments],
-    trajectory: Trajectory,
+    observation: Observation,
+    valid: Array,
+    *,
     psum: Psum,
 ) -> dict[str, Moments]:
-    parts = spaces.by_path(space, trajectory.inputs.observation)
-    return moments | {
-        path: moments[path].merge(parts[path], trajectory.valid, psum)
-        for path in _boxes(agent, space)
-    }
+    """The moments with the valid rows of these observations [T, N, ...] added."""
+    for seen in agent.observations_to_normalize(observation):
+        parts = spaces.by_path(space, seen)
+        moments = moments | {
+            path: moments[path].merge(parts[path], valid, psum) for path in _boxes(agent, space)
+        }
+    return moments
+
+
+def of_logs(agent: Agent, space: spaces.Space, logs: ReplayReader) -> dict[str, Moments]:
+    """The first moments of a run with demonstrations. Only a replay learns from their rewards."""
+    alone, replay = MeshAxes(), logs.replay
+    count = min(int(logs.size), max(_MOST_LOGGED_NUMBERS // spaces.size(space), 64))
+    age = jnp.asarray(np.linspace(0, int(logs.size) - 1, count, dtype=np.int32))[:, None]
+    observation = logs.inputs(age).observation
+    moments = init(agent, space, flatten(observation), alone.psum)
+    moments = merge_observations(
+        agent, space, moments, observation, logs.is_step(age), psum=alone.psum
+    )
+    if not isinstance(agent, OffPolicyAgent):
+        return moments
+    assert replay.final is not None
+    steps = Trajectory(
+        inputs=replay.final,  # Not read.
+        action=replay.action,
+        record=None,
+        reward=replay.reward,
+        terminated=replay.terminated,
+        valid=replay.valid,
+        final=replay.final,
+        truncated=replay.valid & ~jnp.roll(replay.valid, -1, 0),
+    )
+    return rewards.merge(agent, moments, jnp.zeros(1, jnp.float32), steps, alone)[0]
 
 
 def _epsilon(agent: Agent, box: spaces.Box, moments: Moments) -> Array | float:

@@ -19,8 +19,8 @@ from jaxrl_e2e.core.settings import Json
 from jaxrl_e2e.envs.wrappers import StandardEnv
 from jaxrl_e2e.networks.selection import actor_space
 from jaxrl_e2e.program.sharded import ShardedProgram
-from jaxrl_e2e.storage import metric_log
-from jaxrl_e2e.system.formatting import plural, table
+from jaxrl_e2e.storage import checkpoints, metric_log
+from jaxrl_e2e.system.formatting import number, plural, table
 from jaxrl_e2e.system.streams import warn
 from jaxrl_e2e.training import extension
 from jaxrl_e2e.training.output import summary
@@ -50,6 +50,7 @@ def overview(
         ["Agent", agent],
         *_titled("Preset", _preset_lines(config)),
         *_titled("Inherited", _flag_lines(config.inherited)),
+        *_logs_rows(config, program),
         ["Members", f"{members}; {config.num_updates * config.batch_size:,} steps each"],
         ["Update", update],
         ["Devices", _describe_devices(config, program.mesh, devices)],
@@ -99,6 +100,20 @@ def _critic_rows(config: Config) -> list[list[str]]:
     if not config.agent.has_critic:
         return [["Sees", f"{visible}; not {', '.join(hidden)} (--critic_obs= shows all)"]]
     return [["Actor sees", visible], ["Critic sees", f"{visible}, and also {', '.join(hidden)}"]]
+
+
+def _logs_rows(config: Config, program: ShardedProgram) -> list[list[str]]:
+    if (logs := program.update.scored.logs) is None:
+        return []
+    valid, rewards = logs.replay.valid[:, 0], logs.replay.reward
+    episodes = int((valid[:-1] & ~valid[1:]).sum())
+    text = f"{valid.sum():,} steps in {plural(episodes, 'episode')}"
+    text += (
+        f", with a mean return of {number(float(rewards.sum()) / episodes)}"
+        if rewards.any()
+        else ""
+    )
+    return [["Logs", f"{text}; {config.agent.pretrain_steps:,} gradient steps on them first"]]
 
 
 def _preset_lines(config: Config) -> list[str]:
@@ -156,6 +171,8 @@ def start(
         )
     if done:
         console.say(f"Resuming from step {done * config.batch_size:,}.")
+    elif config.stored and checkpoints.steps_in(folder):
+        console.say("Resuming from before the first env step.")
     elif config.stored:
         console.say(
             "The run was cut off before its first checkpoint, so it starts again from step 0."

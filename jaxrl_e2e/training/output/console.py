@@ -49,8 +49,7 @@ class Console:
         if frames > 1:
             speed += f", {count(rate * members * frames)} frames/s"
         left = tqdm.tqdm.format_interval((total - step) / rate)
-        score, now = self._score + self._greedy, time.monotonic()
-        pause = min(max(LINE_SECONDS, (now - self._started) / 10), 60)
+        score = self._score + self._greedy
         text = f"{count(step)}/{count(total)} steps, {speed}, {score}, {left} left"
         if not self.silent and sys.stderr.isatty():
             if self._bar is None:
@@ -60,8 +59,19 @@ class Console:
                 )
             self._bar.set_description_str(text, refresh=False)
             self._bar.update(step - self._bar.n)
-        elif step == total or now - self._printed > pause:
+        elif step == total or self._is_line_due:
             self.say(f"{100 * step // total:3d}%  {text}")
+
+    def pretraining(self, step: int, total: int, losses: list[float | None]) -> None:
+        """`losses` has each member's latest, or None for one that has diverged."""
+        known = [x for x in losses if x is not None]
+        if known and (step == total or self._is_line_due):
+            self.say(f"Pretraining: {step:,} of {total:,} gradient steps, loss {iqm(known):.4g}")
+
+    @property
+    def _is_line_due(self) -> bool:
+        now = time.monotonic()
+        return now - self._printed > min(max(LINE_SECONDS, (now - self._started) / 10), 60)
 
     def close(self) -> None:
         if self._bar is not None:

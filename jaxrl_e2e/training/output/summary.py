@@ -35,6 +35,8 @@ class Progress:
         logged: The update of the latest log point.
         seconds: Of training, over all invocations.
         compile_seconds: Of compiling, over all invocations.
+        pretrained: Blocks of pretraining done.
+        logs: A hash of any demonstrations.
     """
 
     metrics: list[str]
@@ -42,6 +44,8 @@ class Progress:
     logged: int = 0
     seconds: float = 0.0
     compile_seconds: float = 0.0
+    pretrained: int = 0
+    logs: str | None = None
 
 
 def speeds(config: Config, steps_per_second: float) -> Json:
@@ -124,6 +128,12 @@ def _store(result: Json, run_dir: RunDir) -> None:
 
 
 def show(config: Config, result: Json, folder: Path, console: Console) -> None:
+    if not config.num_updates and result["status"] == "finished":
+        console.say(
+            f"\nLearned from the demonstrations alone, in {result['seconds']:,.1f} s. For its "
+            f"score: {directory.command_line('evaluate', 'run_dir', folder)} --greedy"
+        )
+        return
     console.say(f"\n{closing_table(config, result['members'])}\n")
     show_verdict(result, console)
     speed = f"{result['steps']:,} steps per member in {result['seconds']:,.1f} s"

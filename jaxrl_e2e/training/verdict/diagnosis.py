@@ -33,7 +33,7 @@ class Evidence:
         baselines: By the number of a member, those that were measured with its env parameters.
         is_finished: Whether the run took all its steps.
         is_contest: Whether a return also depends on how well an opponent has learned.
-        starts_trained: Whether its first weights came from another run.
+        starts_trained: Whether its first weights came from another run, or from pretraining.
         num_agents: Whose mean a logged reward is.
         time_limit: The env's, if it states one.
         is_shorter_than_episode: Whether no env can have reached its time limit.

@@ -163,7 +163,7 @@ class Judge:
             baselines=self._baselines,
             is_finished=summary["status"] == "finished",
             is_contest=env.has_turns or teams_differ,
-            starts_trained=bool(config.options.init_from),
+            starts_trained=config.agent.starts_trained,
             num_agents=env.scored.num_agents,
             time_limit=env.time_limit,
             is_shorter_than_episode=steps_per_env < (env.time_limit or 0),
