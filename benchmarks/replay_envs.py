@@ -1,10 +1,26 @@
-"""Envs that need memory, or priorities."""
+"""Envs that need memory or priorities, and one with two choices."""
+
+import runpy
+from pathlib import Path
 
 import jax.numpy as jnp
 from gymnax.environments import spaces
 from gymnax.environments.classic_control import CartPole, Pendulum
 
 import jaxrl_e2e as rl
+
+BitFlip = runpy.run_path(str(Path(__file__).parents[1] / "examples/bit_flip.py"))["BitFlip"]
+
+
+class TwoFlips(BitFlip):
+    """Each step flips one bit of each half. Its network has as many outputs."""
+
+    def __init__(self):
+        super().__init__()
+        self.action_space = rl.Discrete([10, 10], start=[0, 10])
+
+    def step_one(self, state, action, key):
+        return super().step_one(super().step_one(state, action[0], key)[0], action[1], key)
 
 
 class PendulumAngle(Pendulum):

@@ -31,7 +31,8 @@ BITS = dict(env=f"{HERE.parent}/examples/bit_flip.py:BitFlip", agent="dqn")
 MAZE = dict(env="gymnasium/gymnasium_robotics:PointMaze_UMaze-v3", agent="sac", total_steps=30_000)
 MAZE |= dict(env_kwargs={"continuing_task": False})
 CLIFF = dict(env=CHAIN, agent="dqn", total_steps=200_000, eval_every=2000, eval_episodes=1)
-CLIFF |= dict(epsilon_end=1.0, noise_hold=1.0)  # As in the paper, all of the data is random.
+# As in the paper, all of the data is random, and targets have one step.
+CLIFF |= dict(epsilon_end=1.0, noise_hold=1.0, n_step=1, minibatch_size=32)
 DOCK = dict(env=f"{HERE}/suite/applied.py:Dock", agent="sac", eval_every=1024, eval_episodes=50)
 
 
@@ -48,6 +49,13 @@ def steps_to(run, goal):
     """Until the first evaluation that reaches the goal."""
     has_reached = run.metrics["eval_return"] >= goal
     return np.where(has_reached, run.metrics["step"], np.inf).min(1).tolist()
+
+
+def steps_to_stay(run, goal):
+    """Until the first evaluation from which on all reach the goal."""
+    scores, steps = run.metrics["eval_return"], run.metrics["step"]
+    last_miss = np.where(scores < goal, steps, 0).max(1, keepdims=True)
+    return np.where((scores >= goal) & (steps > last_miss), steps, np.inf).min(1).tolist()
 
 
 def docking():
@@ -93,7 +101,7 @@ def from_logs(env, agent):
 BITS_SOLVED = functools.partial(share_solved, above=-20)
 MAZE_SOLVED = functools.partial(share_solved, above=0)
 STEPS_TO_END = functools.partial(steps_to, goal=1)
-STEPS_TO_DOCK = functools.partial(steps_to, goal=9)
+STEPS_TO_DOCK = functools.partial(steps_to_stay, goal=9)
 ROWS = {  # The flags, and what is measured.
     "pendulum": (dict(env="Pendulum-v1", agent="sac"), mean_return),
     "pendulum_blind": (dict(env=ANGLE, agent="sac"), mean_return),

@@ -27,6 +27,9 @@ BREAKOUT = dict(env="Breakout-MinAtar", num_envs=64, num_minibatches=8, log_ever
 GYM_SAC = SAC | dict(env="gymnasium/Pendulum-v1", rollout_length=8)
 SMALL_SAC = GYM_SAC | dict(hidden_sizes=[64, 64], minibatch_size=100, num_envs=1)
 SMALL_SAC |= dict(total_steps=6400, log_every=640)
+BITS = dict(env=f"{HERE.parent}/examples/bit_flip.py:BitFlip", agent="dqn", num_envs=8)
+BITS |= dict(rollout_length=32, minibatch_size=128, gradient_steps=1 / 16, warmup_steps=0)
+BITS |= dict(hidden_sizes=[128, 128], total_steps=51_200, log_every=5120)
 CRAFTAX = dict(env="craftax/Craftax-Classic-Symbolic-v1", num_envs=64, rollout_length=64)
 CRAFTAX |= dict(total_steps=32_768, log_every=32_768)
 
@@ -64,6 +67,17 @@ WORKLOADS = {
     ),
     "sac": (SAC, [("ours", {}), ("ours", {"cores": 1}), ("rejax", {}), ("sb3", {})]),
     "gymnasium_sac": (GYM_SAC, [("ours", {"env_workers": 0}), ("ours", {}), ("sbx", {})]),
+    "replay": (
+        BITS,
+        [
+            ("ours", {}),
+            ("ours", {"priority_exponent": 0.6}),
+            ("ours", {"hindsight": "future"}),
+            ("ours", {"memory": "gru"}),
+            ("ours", {"logged_steps": 10_000}),
+            ("ours", {"env": f"{HERE}/replay_envs.py:TwoFlips"}),
+        ],
+    ),
     "small_sac": (SMALL_SAC, [("ours", {}), ("rltools", {})]),
     "sac_2_seeds": (SAC | dict(num_seeds=2), [("ours", {}), ("ours", {"cores": 1})]),
 }

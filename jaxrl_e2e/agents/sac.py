@@ -14,7 +14,7 @@ from jax.lax import stop_gradient
 from jaxrl_e2e.agents.base import Diagnostics
 from jaxrl_e2e.agents.off_policy import OffPolicyAgent
 from jaxrl_e2e.agents.parts.categorical import Atoms, atoms_for, cross_entropy
-from jaxrl_e2e.agents.parts.soft_network import SoftNetwork, expectation_terms, log_prob_of
+from jaxrl_e2e.agents.parts.soft_network import SoftNetwork, cloning_loss, expectation_terms
 from jaxrl_e2e.agents.parts.transitions import Origin, Transitions, at_bootstrap
 from jaxrl_e2e.core import spaces
 from jaxrl_e2e.core.settings import setting
@@ -191,9 +191,9 @@ class SAC(OffPolicyAgent):
         value, _ = _soft_value(model, params, batch.inputs, noise[:, :, 0], 0.0)
         is_better = self._of_taken_action(model, params, noisy, "q").min(0) > value
         logits = model.apply(params, batch.inputs, method="logits")
-        cloning_loss = -log_prob_of(model.head, logits, batch.action)
-        diagnostics |= {"cloning_loss": cloning_loss, "cloned_share": is_better}
-        return critic_loss + is_better * cloning_loss, diagnostics
+        unlikeness = cloning_loss(model.head, logits, batch.action)
+        diagnostics |= {"cloning_loss": unlikeness, "cloned_share": is_better}
+        return critic_loss + is_better * unlikeness, diagnostics
 
     def _critic_loss(
         self, model: Model, params: Params, batch: Batch, temperature: Array | float

@@ -287,10 +287,18 @@ def _off_policy(task: Task, steps: Choice, num_envs: int, ratio: float) -> Itera
     yield _HELD_NOISE
 
 
+def _single_steps(task: Task) -> Iterator[Choice]:
+    if task.given.get("hindsight"):
+        yield because("the steps that follow a sample sought another goal", n_step=1)
+    elif task.given.get("total_steps") == 0:
+        yield because("the steps that follow a sample are another policy's", n_step=1)
+
+
 def _sac(task: Task) -> Iterator[Choice]:
     steps = _steps(task, vector=100_000, grid=500_000, planes=1_000_000)
     yield from _off_policy(task, steps, num_envs=4, ratio=0.5 if task.is_hosted else 0.125)
     yield because("critics learn fast, and lead the actor", n_step=3, tau=0.01, actor_period=2)
+    yield from _single_steps(task)
     # Sizes that a user gives are meant for dense layers. A block of that size is far larger.
     network = task.given.get("network", "mlp" if "hidden_sizes" in task.given else "residual")
     if task.sees == "vector" and network == "residual":
@@ -327,6 +335,9 @@ def _dqn(task: Task) -> Iterator[Choice]:
     if task.sees == "vector":
         yield because("a small network's target can follow closely", target_period=100)
     yield from _width(task)
+    yield from _single_steps(task)
+    if task.sees == "vector" and task.given.get("hindsight"):
+        yield because("a value for each goal takes wider layers", hidden_sizes=(128, 128))
     if task.sees == "planes":
         yield _DENSE_FOR_PLANES
         yield because("action values need wider layers than a policy", hidden_sizes=(128, 128))

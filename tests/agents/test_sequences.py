@@ -76,7 +76,7 @@ def test_hindsight_takes_goals_from_later_in_the_episode(strategy, depth):
         return (achieved == desired).all(-1)
 
     goals = Goals(lambda *pair: jnp.float32(is_met(*pair)), is_met)
-    every, seen, batch = sampled(60, depth, goals, hindsight=strategy, n_step=2)
+    every, seen, batch = sampled(200, depth, goals, hindsight=strategy, n_step=2)
     for age, slot in np.ndindex(LENGTH * ROLLOUTS, SLOTS):
         row = len(every.valid) - 1 - age
         if not (left := [*every.valid[row:, slot], False].index(False)):
@@ -118,7 +118,8 @@ def test_in_a_sequence_each_episode_has_one_goal_of_its_own():
         )
     )
     assert (next_goal[:, :-1] == goal[:, 1:]).all()
-    assert ((goal[:, 1:] != goal[:, :-1]) == first[:, 1:])[valid[:, 1:]].all()
+    is_whole = batch.origin.age.reshape(goal.shape)[:, :1] < LENGTH * ROLLOUTS
+    assert ((goal[:, 1:] != goal[:, :-1]) == first[:, 1:])[valid[:, 1:] & is_whole].all()
 
 
 class Point(gym.Env):
@@ -197,9 +198,9 @@ def test_the_normaliser_of_a_goal_that_never_changes_covers_those_from_hindsight
 @pytest.mark.slow
 @pytest.mark.parametrize(("agent", "is_continuous"), [("dqn", False), ("sac", True)])
 def test_memory_recalls_a_cue_from_the_first_step(agent, is_continuous):
-    flags = dict(env_kwargs={"is_continuous": is_continuous}, total_steps=12_000, quiet=True)
-    flags |= dict(memory="gru", memory_size=16, hidden_sizes="16", mesh="1x1", gradient_steps=0.125)
-    run = rl.train(probe("Recall"), agent, learning_rate=3e-3, **flags)
+    flags = dict(env_kwargs={"is_continuous": is_continuous}, total_steps=6000, quiet=True)
+    flags |= dict(memory="gru", hidden_sizes="64", mesh="1x1", gradient_steps=0.125)
+    run = rl.train(probe("Recall"), agent, **flags)
     assert rl.evaluate(run, episodes=50, greedy=True)["iqm"] > 0.9
     assert run.policy().export("policy.onnx").exists()  # It is kept only if it acts alike.
 

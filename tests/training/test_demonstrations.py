@@ -15,6 +15,7 @@ from jaxrl_e2e.config import resolve
 from jaxrl_e2e.program.sharded import ShardedProgram
 from jaxrl_e2e.training import loop
 from jaxrl_e2e.training.demonstrations import replay
+from jaxrl_e2e.training.output.console import Console
 
 SMALL = dict(hidden_sizes="16", num_envs=4, rollout_length=4, quiet=True)
 
@@ -183,7 +184,7 @@ def test_flags_that_cannot_work_are_refused(flags, message, monkeypatch):
 def test_a_minari_dataset_is_read_as_the_raw_env_played(monkeypatch):
     minari = pytest.importorskip("minari")
     monkeypatch.setenv("MINARI_DATASETS_PATH", os.path.abspath("minari"))
-    env, episodes, played = gym.make("CartPole-v1", max_episode_steps=10), [], []
+    env, episodes, played = gym.make("CartPole-v1", max_episode_steps=14), [], []
     for seed in range(2):
         episode = minari.data_collector.EpisodeBuffer(observations=env.reset(seed=seed)[0])
         while not (len(episode) and (episode.terminations[-1] or episode.truncations[-1])):
@@ -223,7 +224,7 @@ def test_pretraining_stops_and_resumes_exactly_and_training_can_follow(monkeypat
     assert (summary("whole")["status"], summary("whole")["steps"]) == ("finished", 0)
     with monkeypatch.context() as patch:
         patch.setattr(loop, "CHUNK_SECONDS", 0)
-        patch.setattr(loop.Console, "pretraining", lambda *_: os.kill(os.getpid(), 15))
+        patch.setattr(Console, "pretraining", lambda *_: os.kill(os.getpid(), 15))
         with pytest.raises(rl.RunError, match="SIGTERM stopped the run"):
             rl.train(**flags, total_steps=0, run_dir="resumed")
     assert summary("resumed")["status"] == "stopped"

@@ -13,6 +13,7 @@ from jaxrl_e2e.networks.heads import ILLEGAL, DiscreteHead, Head, linear
 from jaxrl_e2e.networks.torsos import Architecture, Torso
 
 _NEAR_BOUND = 0.99  # A squashed action never reaches its bound.
+_BLUR = 0.1  # The least spread of a clone, before squashing.
 
 
 class Actor(nn.Module):
@@ -106,11 +107,17 @@ def _with_half_of_memory(inputs: Inputs, half: int) -> Inputs:
     return inputs._replace(memory=jnp.split(inputs.memory, 2, -1)[half])
 
 
-def log_prob_of(head: Head, logits: Array, action: Array) -> Array:
-    """[T, N] Of a given action, but for a term that the policy cannot change."""
+def cloning_loss(head: Head, logits: Array, action: Array) -> Array:
+    """[T, N] The negative likelihood of an action, but for a term that the policy cannot change.
+
+    A continuous action counts as blurred. The clone of a controller without noise would otherwise
+    not explore, and its critics would never learn what other actions are worth.
+    """
     if isinstance(head, DiscreteHead):
-        return head.log_prob(logits, action)
-    return head.log_prob(logits, jnp.arctanh(jnp.clip(action, -_NEAR_BOUND, _NEAR_BOUND)))
+        return -head.log_prob(logits, action)
+    unsquashed = jnp.arctanh(jnp.clip(action, -_NEAR_BOUND, _NEAR_BOUND))
+    blur = 0.5 * (_BLUR * jnp.exp(-logits[..., 1, :])) ** 2
+    return blur.sum(-1) - head.log_prob(logits, unsquashed)
 
 
 def expectation_terms(head: Head, logits: Array, noise: Array) -> tuple[Array | None, Array, Array]:

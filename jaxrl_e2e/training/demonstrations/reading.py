@@ -56,8 +56,9 @@ def digest(logs: Logs) -> str:
 def _flat(name: str, value: Any) -> Iterator[tuple[str, np.ndarray]]:
     if isinstance(value, np.ndarray) and value.dtype == object:
         value = value.tolist()
-    if isinstance(value, list) and value and isinstance(value[0], Mapping):  # One for each step.
-        value = {key: [row.get(key) for row in value] for key in value[0]}
+    if isinstance(value, list) and value and _has_parts(value[0]):  # One for each step.
+        rows = list(map(spaces.parts_of, value))
+        value = {key: [row.get(key) for row in rows] for key in rows[0]}
     if isinstance(value, Mapping | tuple):
         for key, part in spaces.parts_of(value).items():
             yield from _flat(f"{name}.{key}", part)
@@ -69,6 +70,11 @@ def _flat(name: str, value: Any) -> Iterator[tuple[str, np.ndarray]]:
         if array.dtype.kind not in "biuf" or not array.ndim:
             raise UsageError(f"The logs' {name} must be an array of numbers, with a row per step.")
         yield name, array
+
+
+def _has_parts(row: object) -> bool:
+    """A tuple of numbers may also be a plain vector, and is read as one."""
+    return isinstance(row, Mapping) or (isinstance(row, tuple) and any(map(np.ndim, row)))
 
 
 def _check_size(size: int) -> None:
