@@ -30,11 +30,11 @@ class _Forms:
         return -abs(achieved - desired).sum(-1)
 
 
-def demonstrations(masks, goals, choices, agents):
+def demonstrations(masks, goals, choices):
     """Ten episodes of one step."""
     env, random = _Forms(), np.random.default_rng(0)
     env._choose_form(goals, choices)
-    x, after = random.normal(size=(2, 10, agents, 3))
+    x, after = random.normal(size=(2, 10, 3))
     action = np.stack([x.argmax(-1), x.argmin(-1) % 2], -1) if choices else x.argmax(-1)
     steps = dict(observation=env._seen(x), next_observation=env._seen(after), action=action)
     mask = env._legal(x) if masks else None

@@ -92,6 +92,7 @@ def check_agent(agent: object, env: object = None, **flags: object) -> list[str]
     known = {*settings.describe(cls), "preset", "total_steps"}
     small = {name: x for name, x in _SMALL.items() if name in known}
     small |= {"minibatch_size": 10} if "replay_size" in known else {}
+    small |= dict(sequence_length=4, burn_in=2) if "burn_in" in known and "memory" in flags else {}
     small |= {"optimizer": agent_values["optimizer"]} if "optimizer" in agent_values else {}
     cases = {
         f"{kind} actions": dict(env=Probe, env_kwargs={"actions": kind})

@@ -118,7 +118,7 @@ class Runs(tuple[Run, ...]):
         Beside the metrics it has `label`, `env`, `seed`, `run_dir`, and each setting that differs.
         A metric with the name of such a setting becomes `current_NAME`.
         """
-        logged = [runs.read(run.run_dir) for run in self]
+        logged = runs.read_all([run.run_dir for run in self])
         return frame.of(require("pandas", "report"), runs.groups_of(logged, self._labels))
 
 

@@ -107,7 +107,8 @@ def _width(task: Task) -> Iterator[Choice]:
 
 
 def _pretraining(task: Task) -> Iterator[Choice]:
-    if task.is_pretrained and task.sees != "pixels":
+    has_own_rate = task.is_offline and "learning_rate" in task.given
+    if task.is_pretrained and task.sees != "pixels" and not has_own_rate:
         yield because(
             "logs stay as they are, so they bear a high rate", pretrain_learning_rate=1e-3
         )
@@ -290,7 +291,7 @@ def _off_policy(task: Task, steps: Choice, num_envs: int, ratio: float) -> Itera
 def _single_steps(task: Task) -> Iterator[Choice]:
     if task.given.get("hindsight"):
         yield because("the steps that follow a sample sought another goal", n_step=1)
-    elif task.given.get("total_steps") == 0:
+    elif task.is_offline:
         yield because("the steps that follow a sample are another policy's", n_step=1)
 
 

@@ -7,7 +7,7 @@ import numpy as np
 from jaxrl_e2e.agents.base import Agent
 from jaxrl_e2e.agents.off_policy import OffPolicyAgent
 from jaxrl_e2e.config.options import Options
-from jaxrl_e2e.core.types import Env
+from jaxrl_e2e.core.program_env import ProgramEnv
 from jaxrl_e2e.system import locations
 from jaxrl_e2e.system.errors import UsageError
 
@@ -43,7 +43,7 @@ def with_pretraining(agent: Agent, options: Options) -> Agent:
     return agent.replace(pretrain_steps=steps, starts_trained=bool(options.init_from or steps))
 
 
-def check_env(agent: Agent, options: Options, env: Env) -> None:
+def check_env(agent: Agent, options: Options, env: ProgramEnv) -> None:
     """Refuse demonstrations where the arrays of `rl.rollout` do not say enough."""
     if options.demonstrations is None:
         return
@@ -51,6 +51,13 @@ def check_env(agent: Agent, options: Options, env: Env) -> None:
         raise UsageError(
             "The rows of --demonstrations are single env steps, so they do not fit a policy with "
             "--action_repeat. Leave that out, or repeat actions inside the env and its logs."
+        )
+    others = env.teams.keys() - {env.scored_team, *(options.frozen_teams or ())}
+    if others and agent.pretrain_steps and not options.init_from:
+        raise UsageError(
+            f"The --demonstrations are the team {env.scored_team}'s, but all teams get the "
+            f"settings of a trained policy. Give {min(others)} weights with --frozen_teams or "
+            "--init_from."
         )
     sees_past = options.frame_stack > 1 or getattr(agent, "has_memory", False)
     if env.has_turns and (isinstance(agent, OffPolicyAgent) or sees_past or options.agent_index):

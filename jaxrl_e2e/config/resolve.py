@@ -197,7 +197,12 @@ def _build(
     if not isinstance(agent, Agent) or agent.hidden_sizes is None:
         name = given.agent_class.__name__
         raise UsageError(f"{name}.resolve must return the agent from super().resolve(env).")
-    demonstrations.check_env(agent, options, env.scored)
+    if (atoms := given.inherited.get("num_atoms", 1)) != 1 and vars(agent)["num_atoms"] == 1:
+        raise UsageError(
+            f"The first weights have --num_atoms={atoms}, which --hindsight cannot have. Start "
+            "from a run with --num_atoms=1, or give its rl.rollout as --demonstrations."
+        )
+    demonstrations.check_env(agent, options, env)
     agent = agent.replace(precision=agent.precision_on(platform_of(options)))
     if options.central_critic and not (agent.has_critic and WORLD_KEY in (agent.critic_obs or ())):
         raise UsageError(
@@ -206,7 +211,7 @@ def _build(
         )
     log_every = options.log_every or -(-options.total_steps // (20 if env.has_turns else 100))
     options = dataclasses.replace(
-        options, log_every=max(log_every, 1), team=env.scored_team or None
+        options, log_every=log_every or None, team=env.scored_team or None
     )
     if env.has_turns and "eval_episodes" not in values:
         options = dataclasses.replace(options, eval_episodes=16 if env.is_hosted else 512)

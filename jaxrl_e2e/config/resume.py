@@ -49,6 +49,8 @@ def check_flags(run: StoredRun, given: Values) -> None:
         )
         if new[name] == "auto" or _has_moved(stored[name], new[name], run.sources.get(name)):
             free.add(name)
+    if new.get("demonstrations") and stored["demonstrations"]:  # Their contents are compared.
+        free.add("demonstrations")
     if "env_kwargs" in new:  # As at the start, they add to the preset's.
         preset = presets.load(stored["preset"]) if stored["preset"] in presets.names() else {}
         old, kwargs = stored["env_kwargs"], (preset.get("env_kwargs") or {}) | new["env_kwargs"]

@@ -61,8 +61,8 @@ class Task(NamedTuple):
         return bool(self.given.get("demonstrations")) and self.given.get("pretrain_steps") != 0
 
     @property
-    def has_memory(self) -> bool:
-        return self.given.get("memory", "none") != "none"
+    def is_offline(self) -> bool:
+        return self.given.get("total_steps") == 0
 
     def length(self, usual: int) -> int:
         """The env steps that the user allows for learning, or else the usual number."""

@@ -46,7 +46,7 @@ def report(names: Sequence[str], flags: Report) -> None:
     if outputs.get("csv") == outputs["out"]:
         raise UsageError("--out and --csv name the same file. Give each its own.")
     found = sources.find(names)
-    logged_runs = [runs.read(folder) for folder in found.run_dirs]
+    logged_runs = runs.read_all(found.run_dirs)
     groups = runs.groups_of(logged_runs, found.labels)
     if not groups and (is_figure or flags.table):
         raise UsageError("There is no finished run or trial here, so there are no curves to write.")

@@ -30,6 +30,7 @@ from jaxrl_e2e.storage.scores import (
 )
 from jaxrl_e2e.system import redaction, usercode
 from jaxrl_e2e.system.errors import RunError, UsageError
+from jaxrl_e2e.system.streams import warn
 
 POINTS = 200  # Of a curve, at most.
 _NOT_SETTINGS = {*OPERATIONAL, "seed", "num_seeds", "env", "log_info"}
@@ -108,6 +109,17 @@ class SeedGroup:
         """Each seed's, over the last tenth of its steps; NaN if it never had one."""
         late = functools.cache(lambda run: run.late.mean_or_latest(self.measure))
         return np.array([late(run)[number] for run, number in self.seeds])
+
+
+def read_all(folders: Sequence[Path]) -> list[LoggedRun]:
+    """All but those that took no env steps, and so have no curves."""
+    offline = [folder for folder in folders if not open_run(folder).flags["total_steps"]]
+    for folder in offline:
+        note = f"{folder} learned from logs alone, so it has no curves. `evaluate` gives its score."
+        if len(offline) == len(folders):
+            raise UsageError(note)
+        warn(note)
+    return [read(folder) for folder in folders if folder not in offline]
 
 
 def read(folder: Path) -> LoggedRun:

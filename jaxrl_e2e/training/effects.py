@@ -5,6 +5,7 @@ from collections.abc import Iterable
 import jax
 import jax.numpy as jnp
 
+from jaxrl_e2e.agents import registry
 from jaxrl_e2e.backend.analysis import dataflow
 from jaxrl_e2e.config.config import Config, hyper_of
 from jaxrl_e2e.core import schedules
@@ -12,6 +13,7 @@ from jaxrl_e2e.core.trees import index_tree
 from jaxrl_e2e.core.types import Array
 from jaxrl_e2e.program.learning import optimizers
 from jaxrl_e2e.program.update import Update
+from jaxrl_e2e.system import usercode
 from jaxrl_e2e.system.errors import UsageError
 
 ALWAYS_READ = {"learning_rate", "gamma"}  # The commonest sweeps are spared a trace.
@@ -23,12 +25,30 @@ def check(config: Config, update: Update) -> None:
     optimizers.check_follows_rate(
         update.scored.agent.with_floats(first), update.shapes.scored.params
     )
+    if config.agent.pretrain_steps and type(config.agent) not in registry.AGENTS.values():
+        _check_pretrains(config, update)
     varied = [
         name
         for name, values in hyper_of(config.agent).items()
         if len(set(values)) > 1 or schedules.is_schedule(values[0])
     ]
     check_are_read(config, update, config.evolution["ranges"] if config.evolution else varied)
+
+
+def _check_pretrains(config: Config, update: Update) -> None:
+    def pretrain() -> object:
+        settings = jax.tree.map(jnp.asarray, index_tree(config.member_settings, slice(1)))
+        return update.pretrain(jnp.int32(0), update.init(settings, jnp.int32(0)))
+
+    try:
+        jax.eval_shape(pretrain)
+    except UsageError:
+        raise
+    except Exception as error:
+        raise UsageError(
+            f"{type(config.agent).__name__} cannot pretrain: {usercode.summarize(error)}\nDefine "
+            "its pretraining_loss or pretraining_minibatches, or use --pretrain_steps=0."
+        ) from error
 
 
 def check_are_read(config: Config, update: Update, names: Iterable[str]) -> None:
@@ -51,8 +71,9 @@ def unread(config: Config, update: Update, names: Iterable[str]) -> list[str]:
         state = update.init(settings._replace(hyper=settings.hyper | ends), jnp.int32(0))
         if config.agent.pretrain_steps:
             state = update.pretrain(jnp.int32(0), state)
-        state = update(state, update.clock(jnp.int32(0), config.timeline.as_arrays()))
+        if config.num_updates:
+            state = update(state, update.clock(jnp.int32(0), config.timeline.as_arrays()))
         return state.env, state.teams
 
-    doubtful = set(names) & member.hyper.keys() - ALWAYS_READ
+    doubtful = set(names) & member.hyper.keys() - (ALWAYS_READ if config.num_updates else set())
     return dataflow.unread(train, {x: member.hyper[x] for x in doubtful}) if doubtful else []

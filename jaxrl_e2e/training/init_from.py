@@ -93,7 +93,8 @@ def start_from(update: Update, state: State, starts: Weights) -> dict[str, Learn
         }
         learner = filled(learner, "learner", fitting)
         if team.learns:
-            learner = learner._replace(params=agent.adopt(learner.params))
+            moments = normalizers.with_logged_rewards(agent, learner.moments, team.read_logs())
+            learner = learner._replace(params=agent.adopt(learner.params), moments=moments)
         optimizer = optimizers.for_agent(agent, learner.params).init()
         target = agent.init_target(learner.params)
         return checks.strongly_typed(learner._replace(optimizer=optimizer, target=target))

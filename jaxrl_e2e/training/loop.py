@@ -234,6 +234,8 @@ class Loop:
     def _save(self) -> None:
         arrays = simulator_states.arrays_of(self._host, self._config.num_members)
         arrays |= snapshot.arrays_of(self._state, bool(arrays) or not self._config.env.is_hosted)
+        if not self._progress.update:  # The replay is empty, and may be large.
+            arrays = {name: x for name, x in arrays.items() if not name.startswith("replay.")}
         for hook in self._hooks:
             arrays |= hook.arrays
         sync_logs = self._log.flush if self._log is not None else lambda: None

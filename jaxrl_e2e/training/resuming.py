@@ -13,11 +13,12 @@ from jaxrl_e2e.core.settings import Json
 from jaxrl_e2e.core.types import Inputs, TimeStep
 from jaxrl_e2e.program.state import State, TeamState
 from jaxrl_e2e.program.update import Update
-from jaxrl_e2e.storage import checkpoints, file_names, metric_log, simulator_states, snapshot
+from jaxrl_e2e.storage import checkpoints, file_names, files, metric_log, simulator_states, snapshot
 from jaxrl_e2e.storage.array_names import nested
 from jaxrl_e2e.storage.checkpoints import Checkpoint
 from jaxrl_e2e.storage.migrate.arrays import with_pending_values
-from jaxrl_e2e.system.errors import UsageError
+from jaxrl_e2e.system.errors import RunError, UsageError
+from jaxrl_e2e.system.streams import warn
 
 
 def restored(config: Config, fresh: State, checkpoint: Checkpoint, update: Update) -> State:
@@ -58,7 +59,14 @@ def _with_masks_in_order(config: Config, name: str, team: TeamState) -> TeamStat
 
 def find_checkpoint(folder: Path, config: Config) -> Checkpoint | None:
     def choose() -> tuple[int, Json, Json] | None:
-        found = checkpoints.newest_good(folder)
+        try:
+            found = checkpoints.newest_good(folder)
+        except RunError:
+            if any(checkpoints.steps_in(folder)) or files.read_json(folder / file_names.NEWEST):
+                raise
+            # Pretraining replaces that one, and a kill may come in between. It repeats exactly.
+            warn(f"In {folder}, the checkpoint of step 0 is damaged, so the run starts again.")
+            return None
         return (found.step, found.progress, found.arrays) if found else None
 
     if not (chosen := cluster.by_leader(choose)):

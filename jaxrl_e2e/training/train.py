@@ -82,7 +82,7 @@ def run(
         return Outcome(None, {})
     checkpoint = resuming.find_checkpoint(folder, config) if folder and config.stored else None
     done = checkpoint.progress["update"] if checkpoint else 0
-    if folder and done >= config.num_updates:
+    if folder and checkpoint and done >= config.num_updates:
         result = cluster.by_leader(lambda: directory.read_summary(folder))
         # Otherwise it was cut off between its last save and its summary.
         if (result.get("status"), result.get("steps")) == ("finished", done * config.batch_size):

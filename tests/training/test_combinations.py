@@ -49,6 +49,11 @@ LIMITS = [
         "whose turn it was",
         "A game of turns can only be cloned",
     ),
+    (
+        lambda case: case["data"] == "logs" and case["teams"],
+        "Give right weights",
+        "pretraining needs weights for the others",
+    ),
 ]
 STEPS_PER_UPDATE = 16
 
@@ -102,7 +107,7 @@ def flags_of(case):
     else:
         flags |= dict(num_minibatches=2)
     past = {"none": {}, "gru": dict(memory="gru", memory_size=4), "frames": dict(frame_stack=2)}
-    logs = combined.demonstrations(case["masks"], agents=2 if case["teams"] else 1, **form)
+    logs = combined.demonstrations(case["masks"], **form)
     data = dict(none={}, priorities=dict(priority_exponent=0.6), hindsight=dict(hindsight="future"))
     data["logs"] = dict(demonstrations=logs, pretrain_steps=3)
     return flags | past[case["memory"]] | data[case["data"]]

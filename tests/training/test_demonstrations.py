@@ -1,7 +1,9 @@
 """Logs: reading them in every form, refusing those that do not fit, and learning from them."""
 
 import os
+from pathlib import Path
 
+import combined
 import gymnasium as gym
 import jax
 import jax.numpy as jnp
@@ -217,6 +219,7 @@ def test_training_keeps_drawing_its_share_from_the_logs():
     assert metrics["wrong"] == 0
 
 
+@pytest.mark.slow
 def test_pretraining_stops_and_resumes_exactly_and_training_can_follow(monkeypatch):
     flags = dict(demonstrations=switches(), pretrain_steps=70, **SMALL)
     flags |= dict(env=probe("Switches"), agent="dqn", mesh="1x1", warmup_steps=0)
@@ -236,8 +239,15 @@ def test_pretraining_stops_and_resumes_exactly_and_training_can_follow(monkeypat
     rl.train(**flags, run_dir="resumed")
     assert starts[0] == 1
     assert hashes("resumed") == hashes("whole")
-    rl.train(**flags, total_steps=32, run_dir="whole")
-    assert [row["step"] for row in rows("whole")] == [16, 32]
+    with pytest.raises(rl.UsageError, match="learned from logs alone"):
+        rl.load_runs("whole").to_pandas()
+    Path("resumed/checkpoints/0").rename("lost")
+    rl.train(**flags, run_dir="resumed")
+    assert hashes("resumed") == hashes("whole")
+    moved = dict(demonstrations=saved(np.savez, switches()), total_steps=3200)
+    rl.train(**flags | moved, run_dir="whole")
+    assert [row["step"] for row in rows("whole")] == list(range(32, 3201, 32))
+    assert len(rl.load_runs("whole", "resumed").to_pandas()) == 100
 
 
 @pytest.mark.slow
@@ -270,6 +280,40 @@ def test_pretraining_does_not_depend_on_the_mesh():
     one, two = (rl.train(Parts, "sac", mesh=x, **flags).policy().params for x in ("1x1", "1x2"))
     for x, y in zip(*map(jax.tree.leaves, (one, two)), strict=True):
         np.testing.assert_allclose(x, y, atol=1e-5)
+
+
+def test_each_agent_of_a_team_has_its_own_episodes():
+    x = np.arange(3 * 3 * 3, dtype=np.float32).reshape(3, 3, 3) / 3  # [steps, agents, ...]
+    valid = np.array([[1, 1, 1], [1, 0, 1], [1, 0, 1]], bool)
+    steps = dict(observation=x, action=np.zeros((3, 3)), valid=valid)
+    kwargs = dict(masks=False, teams=True, turns=False)
+    read = reader(steps, combined.OnDevice, "ppo", env_kwargs=kwargs, agent_index=True).replay
+    seen = jax.tree.map(lambda x: x[read.valid][:, 0].tolist(), read.frames.newest)
+    assert seen == {"agent_index": [0, 0, 0, 1, 2, 2, 2], "observation": [0, 3, 6, 1, 2, 5, 8]}
+
+
+def test_hindsight_needs_the_last_observations():
+    steps = combined.demonstrations(masks=False, goals=True, choices=False)
+    flags = dict(env_kwargs=dict(masks=False, teams=False, turns=False, goals=True))
+    with pytest.raises(rl.UsageError, match="no array next_observation"):
+        reader(steps | dict(next_observation=None), combined.OnDevice, hindsight="final", **flags)
+
+
+def test_a_run_on_logs_alone_uses_the_given_rate_and_refuses_an_idle_sweep():
+    flags = dict(env=probe("Switches"), agent="dqn", total_steps=0, **SMALL)
+    flags |= dict(demonstrations=saved(np.savez, switches()))
+    assert config_of(flags | dict(learning_rate=0.1)).agent.pretrain_learning_rate is None
+    with pytest.raises(rl.UsageError, match="never reads --epsilon_end"):
+        rl.train(**flags, epsilon_end=[0.1, 0.2])
+
+
+def test_a_subclass_that_cannot_pretrain_is_told_what_to_define():
+    class Hurried(rl.DQN):
+        def pretraining_loss(self, model, params, batch):
+            return batch.bonus, {}
+
+    with pytest.raises(rl.UsageError, match="(?s)bonus.*pretraining_minibatches"):
+        rl.train(probe("Switches"), Hurried, demonstrations=switches(), **SMALL)
 
 
 def test_auto_keeps_a_clone():

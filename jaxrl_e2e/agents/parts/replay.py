@@ -254,13 +254,12 @@ class Ring:
             position = positions(steps.valid, first)
             steps = steps._replace(position=position[:-1])
             replay = replay._replace(position=_write(replay.position, position[-1:], end))
-        if replay.priority is not None:  # A new step is as urgent as any.
-            largest = replay.priority.max(0)
-            steps = steps._replace(priority=steps.valid * jnp.where(largest > 0, largest, 1.0))
+        if replay.priority is not None:
             expired = (start - self.rollouts * self.rollout_length) % self.rows
             priority = replay.priority.at[before].multiply(continues)
             priority = _write(priority, jnp.zeros_like(steps.reward), expired)
-            replay = replay._replace(priority=priority)
+            replay, largest = replay._replace(priority=priority), priority.max(0)
+            steps = steps._replace(priority=steps.valid * jnp.where(largest > 0, largest, 1.0))
         replay = _write(replay, steps, start)
         frames = _write(replay.frames, self._as_frames(trajectory.final), end)
         return replay._replace(frames=frames, final=_without_memory(trajectory.final))

@@ -61,7 +61,7 @@ def run_block(team: Team, layout: Layout, block: Array, member: TeamMember) -> P
     data, indices = agent.pretraining_minibatches(model, shard, BLOCK)
     is_wanted = block * BLOCK + jnp.arange(BLOCK) < (agent.pretrain_steps or 0)
 
-    agent, learner = _for_pretraining(agent), member.learner
+    agent, learner = _for_pretraining(agent), member.learner._replace(rate_factor=None)
     layout = layout._replace(steps_per_update=BLOCK, diagnostics=[], feedback=None)
     step = GradientStep(agent, model, learner, data, clock, layout)
     carry = LearnerCarry.start(agent, learner, data, layout)
@@ -71,7 +71,7 @@ def run_block(team: Team, layout: Layout, block: Array, member: TeamMember) -> P
     carry = LearnerCarry.start(agent, learner, data, step.layout)
     carry = step.run(carry, jnp.where(is_wanted[:, None], indices, -1))
 
-    learner = carry.store_in(agent, learner)
+    learner = carry.store_in(agent, learner)._replace(rate_factor=member.learner.rate_factor)
     unused = optimizers.for_agent(agent, learner.params).init()
     return Pretrained(
         learner=learner._replace(optimizer=select(block + 1 == blocks, unused, learner.optimizer)),

@@ -69,8 +69,8 @@ def merge_observations(
 
 
 def of_logs(agent: Agent, space: spaces.Space, logs: ReplayReader) -> dict[str, Moments]:
-    """The first moments of a run with demonstrations. Only a replay learns from their rewards."""
-    alone, replay = MeshAxes(), logs.replay
+    """The first moments of a run with demonstrations."""
+    alone = MeshAxes()
     count = min(int(logs.size), max(_MOST_LOGGED_NUMBERS // spaces.size(space), 64))
     age = jnp.asarray(np.linspace(0, int(logs.size) - 1, count, dtype=np.int32))[:, None]
     observation = logs.inputs(age).observation
@@ -78,8 +78,16 @@ def of_logs(agent: Agent, space: spaces.Space, logs: ReplayReader) -> dict[str, 
     moments = merge_observations(
         agent, space, moments, observation, logs.is_step(age), psum=alone.psum
     )
-    if not isinstance(agent, OffPolicyAgent):
+    return with_logged_rewards(agent, moments, logs)
+
+
+def with_logged_rewards(
+    agent: Agent, moments: dict[str, Moments], logs: ReplayReader | None
+) -> dict[str, Moments]:
+    """The moments with the rewards of any demonstrations, if the agent learns from those."""
+    if logs is None or not isinstance(agent, OffPolicyAgent):
         return moments
+    replay = logs.replay
     assert replay.final is not None
     steps = Trajectory(
         inputs=replay.final,  # Not read.
@@ -91,7 +99,7 @@ def of_logs(agent: Agent, space: spaces.Space, logs: ReplayReader) -> dict[str, 
         final=replay.final,
         truncated=replay.valid & ~jnp.roll(replay.valid, -1, 0),
     )
-    return rewards.merge(agent, moments, jnp.zeros(1, jnp.float32), steps, alone)[0]
+    return rewards.merge(agent, moments, jnp.zeros(1, jnp.float32), steps, MeshAxes())[0]
 
 
 def _epsilon(agent: Agent, box: spaces.Box, moments: Moments) -> Array | float:

@@ -3,6 +3,7 @@
 import hashlib
 import pickle
 import zipfile
+import zlib
 from collections.abc import Iterator, Mapping
 from typing import IO, Any
 
@@ -18,6 +19,7 @@ from jaxrl_e2e.system.formatting import readable_bytes
 
 FIELDS = "observation", "action", "reward", "terminated", "truncated", "next_observation"
 _FIELDS = *FIELDS, spaces.MASK_KEY, "valid"
+_UNREADABLE = OSError, ValueError, EOFError, pickle.PickleError, zipfile.BadZipFile, zlib.error
 _COPIES = 3  # As they are read, as a replay, and on the devices.
 _OF_ARRAYS = {"_reconstruct", "_frombuffer", "ndarray", "dtype", "scalar"}
 
@@ -30,7 +32,7 @@ def read(source: str, step_bytes: int) -> Logs:
         return of_mapping(_minari(source, step_bytes) if is_minari(source) else _npz(source))
     except UsageError:
         raise
-    except (OSError, ValueError, EOFError, pickle.PickleError, zipfile.BadZipFile) as error:
+    except _UNREADABLE as error:
         raise UsageError(
             f"They cannot be read: {error}. Give {MINARI}ID for a dataset on this machine, or a "
             "file from np.savez(FILE, **rl.rollout(policy))."

@@ -33,12 +33,16 @@ def _reader(config: Config, logs: Logs) -> ReplayReader:
     fields = Fields(logs, env.num_agents)
     if learns_values:
         fields.require("observation", "action", "reward", "terminated")
+    has_goals = isinstance(config.agent, OffPolicyAgent) and config.agent.hindsight is not None
+    if has_goals:  # An episode's last observation is a goal, even if it terminated.
+        fields.require("next_observation")
     terminated = fields.flag("terminated")
     observation = _observation(config, fields, "observation", ~fields.is_real)
     has_next = fields.has("next_observation")
     following = observation
     if has_next:
-        following = _observation(config, fields, "next_observation", terminated | ~fields.is_real)
+        is_unused = (terminated & (not has_goals)) | ~fields.is_real
+        following = _observation(config, fields, "next_observation", is_unused)
     ends = _episode_ends(fields, terminated, observation, following if has_next else None)
     action: AnyArray = fields.action(env.action_space)
     mask = _mask(fields, env.action_space, action) if env.is_masked else None

@@ -171,7 +171,7 @@ def start(
         )
     if done:
         console.say(f"Resuming from step {done * config.batch_size:,}.")
-    elif config.stored and checkpoints.steps_in(folder):
+    elif config.stored and config.agent.pretrain_steps and checkpoints.steps_in(folder):
         console.say("Resuming from before the first env step.")
     elif config.stored:
         console.say(
@@ -216,7 +216,8 @@ def already_finished(config: Config, folder: Path, result: Json, console: Consol
         if damage := metric_log.damage_of_run(folder, result):
             warn(f"{damage} Restore it from a copy.")
     console.say(f"The run in {folder} has already finished. To go on, raise --total_steps.")
-    console.say(summary.closing_table(config, result["members"]))
+    if config.num_updates:
+        console.say(summary.closing_table(config, result["members"]))
 
 
 def _changed_code(config: Config) -> None:

@@ -26,7 +26,9 @@ def report(config: Config, devices: list[jax.Device], console: Console) -> None:
     program, began = build.program(config, devices), time.monotonic()
     console.say(table(announce.overview(config, program, devices)))
     with targets.compiling_for(options.target):
-        compiled = dict(program.compile())
+        compiled = dict(
+            program.compile(["chunk", *["pretraining"] * bool(config.agent.pretrain_steps)])
+        )
         if options.target or options.eval_every or config.rates_by_matches:
             lineup, teams = program.state_shapes().lineup, program.update.teams
             rules = rules_of(config, program, greedy=not config.rates_by_matches)
