@@ -166,7 +166,7 @@ class NeedsInfo(Point):
         (dict(env=BIT_FLIP, normalize_reward=True), "Leave out --normalize_reward"),
         (dict(env=BIT_FLIP, num_atoms=51), "Leave out --num_atoms"),
         (dict(env=BIT_FLIP, burn_in=4), "--burn_in needs --memory"),
-        (dict(env=BIT_FLIP, memory="gru", replay_size=100), "must hold a sequence"),
+        (dict(env=BIT_FLIP, memory="gru", replay_size=200, burn_in=50), "must hold a sequence"),
     ],
 )
 def test_what_cannot_work_is_refused(flags, message):
@@ -207,6 +207,6 @@ def test_memory_recalls_a_cue_from_the_first_step(agent, is_continuous):
 
 @pytest.mark.slow
 def test_hindsight_learns_to_flip_bits():
-    flags = dict(env_kwargs={"bits": 10}, total_steps=60_000, quiet=True, mesh="1x1")
+    flags = dict(env_kwargs={"bits": 8}, total_steps=24_000, gradient_steps=0.125, mesh="1x1")
     run = rl.train(BIT_FLIP, "dqn", hindsight="future", **flags)
-    assert rl.evaluate(run, greedy=True)["iqm"] > -5.5  # The best is about -4, and failing -10.
+    assert rl.evaluate(run, greedy=True)["iqm"] > -4  # The best is about -3, and failing -8.

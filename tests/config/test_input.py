@@ -64,7 +64,7 @@ BAD = {
     "--agent=pp0": "Did you mean ppo",
     "--agent=pqn --env=Pendulum-v1": "Use --agent=sac or ppo",
     "--agent=sac --clip_epsilon=0.1": "belongs to --agent=ppo",
-    "--agent=sac --memory=gru": "no --memory",
+    "--agent=sac --burn_in=4": "needs --memory",
     "--agent=sac --gradient_steps=0.01": "whole number",
     "--agent=sac --replay_size=50B": "replay buffer is too large for memory: it needs",
     "--agent=ppo --preset=sebulba": "is for --agent=impala",

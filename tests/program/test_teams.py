@@ -211,7 +211,7 @@ def test_a_central_critic_sees_the_state_or_else_every_agent():
         (dict(team_settings={"a": {"obs_epsilon": 0.1}}), "all teams must have the same"),
         (dict(team_settings={"a": 0.5}), "takes a dict"),
         (dict(UNLIKE, teams={"*": "all"}), "different spaces"),
-        (dict(UNLIKE, teams=None, team="radio", agent="pqn"), "For the team pilot.*discrete"),
+        (dict(UNLIKE, teams=None, team="radio", agent="pqn"), "For the team pilot.*Discrete"),
         (dict(central_critic=True, agent="pqn"), "agent with a critic"),
         (dict(env=probe("Drift"), teams=None, central_critic=True), "several agents"),
     ],
