@@ -61,12 +61,6 @@ RUNS = {
     "ppo_deepsea": DEEP_SEA | dict(normalize_obs=False, normalize_reward=False, total_steps="300k"),
     "ppo_cartpole_balance": dict(env="playground/CartpoleBalance", num_seeds=4),
     "ppo_go1": dict(env="envpool/Go1JoystickFlatTerrain-v1", total_steps="1M"),
-    "ppo_cartpole_bfloat16": dict(
-        env="CartPole-v1", preset="ppo_classic", num_seeds=8, precision="bfloat16"
-    ),
-    "ppo_breakout_bfloat16": dict(
-        env="Breakout-MinAtar", preset="ppo_minatar", num_seeds=6, precision="bfloat16"
-    ),
     "ppo_snake": dict(env="jumanji/Snake-v1", preset="ppo_grid", total_steps="200k"),
     "ppo_doorkey": dict(env="navix/Navix-DoorKey-5x5-v0", preset="ppo_classic", total_steps="200k"),
     "ppo_spread": dict(

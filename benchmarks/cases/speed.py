@@ -78,6 +78,10 @@ WORKLOADS = {
             ("ours", {"env": f"{HERE}/replay_envs.py:TwoFlips"}),
         ],
     ),
+    "bfloat16": (
+        SAC | dict(precision="bfloat16"),
+        [("ours", {}), ("ours", {"precision": "float32"})],
+    ),
     "small_sac": (SMALL_SAC, [("ours", {}), ("rltools", {})]),
     "sac_2_seeds": (SAC | dict(num_seeds=2), [("ours", {}), ("ours", {"cores": 1})]),
 }

@@ -104,7 +104,7 @@ class DQN(EpsilonGreedy, OffPolicyAgent):
     conservatism: float | None = setting(
         None,
         "In pretraining: how hard the values of actions that the logs lack are pushed down. If "
-        "unset: 1.",
+        "unset: 0.1.",
         low=0,
     )
 
@@ -179,5 +179,5 @@ class DQN(EpsilonGreedy, OffPolicyAgent):
         """Conservative Q-learning (Kumar et al. 2020): the usual loss, and that of cloning."""
         loss, diagnostics = self.loss(model, params, batch)
         cloning_loss, _ = super().pretraining_loss(model, params, batch)
-        weight = 1.0 if self.conservatism is None else self.conservatism
+        weight = 0.1 if self.conservatism is None else self.conservatism
         return loss + weight * cloning_loss, diagnostics | {"cloning_loss": cloning_loss}
