@@ -113,7 +113,8 @@ class SeedGroup:
 
 def read_all(folders: Sequence[Path]) -> list[LoggedRun]:
     """All but those that took no env steps, and so have no curves."""
-    offline = [folder for folder in folders if not open_run(folder).flags["total_steps"]]
+    flags = {folder: open_run(folder).flags for folder in folders}
+    offline = [f for f, x in flags.items() if x.get("demonstrations") and not x["total_steps"]]
     for folder in offline:
         note = f"{folder} learned from logs alone, so it has no curves. `evaluate` gives its score."
         if len(offline) == len(folders):
