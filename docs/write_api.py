@@ -19,13 +19,13 @@ SECTIONS = {
     | {"Program": "init update policy close"},
     "Runs and policies": {"load_run": "", "load_runs": "", "Run": "policy", "load_policy": ""}
     | {"Policy": "act step value params apply logits export", "evaluate": "", "rollout": ""},
-    "Built-in agents": dict.fromkeys(["PPO", "IMPALA", "SAC", "PQN", "DQN"], ""),
+    "Built-in agents": dict.fromkeys(["PPO", "IMPALA", "SAC", "PQN", "DQN", "AlphaZero"], ""),
     "Envs": {"DeviceEnv": "reset_one step_one render_one", "Env": "reset send recv close"}
-    | dict.fromkeys(["TimeStep", "Box", "Discrete"], ""),
+    | dict.fromkeys(["TimeStep", "Box", "Discrete", "Set"], ""),
     "Writing an agent": {
-        "Agent": "resolve build_network init_params init_state update_state noise act prepare "
+        "Agent": "info_keys resolve build_network init_params init_state update_state noise act prepare "
         "make_minibatches loss learning_rates trainable constrain init_target update_target "
-        "update_replay revise_replay pretraining_loss",
+        "update_replay revise_replay pretraining_loss search_simulations prior_logits",
         "OnPolicyAgent": "discount",
         "OffPolicyAgent": "sample_transitions draw_ages reader read_transitions",
         "ReplayReader": "row is_step position steps_left inputs",
@@ -33,8 +33,8 @@ SECTIONS = {
         "Model": "__call__ policy_and_value apply random scale_reward",
         "Moments": "zeros update standardize",
     }
-    | dict.fromkeys(["Torso", "Inputs", "Prediction", "Trajectory", "Transitions", "Origin"], "")
-    | dict.fromkeys(["setting", "gae", "check_agent"], ""),
+    | dict.fromkeys(["Torso", "Inputs", "Prediction", "Trajectory", "Plan", "Transitions"], "")
+    | dict.fromkeys(["Origin", "setting", "gae", "check_agent"], ""),
     "Errors": {"UsageError": "", "RunError": ""},
 }
 LISTS = "Args", "Attributes", "Raises"

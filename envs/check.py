@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxrl_e2e.core import masks, spaces
+from jaxrl_e2e.core import masks, sets, spaces
 from jaxrl_e2e.core.program_env import ProgramEnv
 from jaxrl_e2e.core.trees import index_tree
 from jaxrl_e2e.core.types import SOLE_TEAM, Array, TimeStep
@@ -56,7 +56,7 @@ def check(whole: ProgramEnv, envs: int, steps: int, seed: int, team: str = SOLE_
     """Play this many steps in each of some envs, and the first of them again."""
     env, player = whole.teams[team], RandomPlayer(whole, envs, team)
     faults: dict[str, str] = {}
-    warnings = _inspect_actions(env.action_space)
+    warnings = _inspect_actions(env.action_space) | _inspect_sets(env)
     endings = _Endings(env, envs)
     running, returns, score, played = np.zeros(envs), [], 0.0, 0
     times: list[float] = []
@@ -161,6 +161,16 @@ def _inspect_actions(space: spaces.ActionSpace) -> dict[str, str]:
             "negative. Declare the true bound, or MultiBinary for buttons."
         }
     return {}
+
+
+def _inspect_sets(env: ProgramEnv) -> dict[str, str]:
+    choices = spaces.choices_of(env.action_space)
+    if choices is None or not np.isin(choices.n, sets.sizes(env.observation_space)).any():
+        return {}
+    return {
+        "set": "An action has as many values as a set has items. The policy cannot see an item's "
+        "position in a set. If the action picks one by that, show the items as a Box."
+    }
 
 
 def _inspect(

@@ -13,12 +13,12 @@ from jax import lax
 from jax.typing import DTypeLike
 
 from jaxrl_e2e.backend import tuning
-from jaxrl_e2e.core import masks, spaces
-from jaxrl_e2e.core.trees import select_rows
+from jaxrl_e2e.core import conversion, masks, spaces
+from jaxrl_e2e.core.info import refuse_missing
+from jaxrl_e2e.core.trees import is_key, select_rows
 from jaxrl_e2e.core.types import Array, Env, PerSlot, TimeStep
 from jaxrl_e2e.envs.params import Values, Variation
 from jaxrl_e2e.envs.repeat import Stepped, repeated
-from jaxrl_e2e.system.errors import refuse_unknown
 
 State: TypeAlias = Any  # One env's pytree, in the form that its `reset_one` chooses.
 # With a time limit that is paired with the step count, and if parameters vary, then with those.
@@ -151,7 +151,7 @@ class DeviceEnv(Env):
         return self.recv(self._reset_with(keys, example, given))
 
     def _action_shape(self, envs: int) -> jax.ShapeDtypeStruct:
-        space = spaces.convert_action(self.action_space)
+        space = conversion.convert_action(self.action_space)
         dtype = jnp.int32 if isinstance(space, spaces.Discrete) else jnp.float32
         return jax.ShapeDtypeStruct((envs * self.num_agents, *space.shape), dtype)
 
@@ -163,13 +163,18 @@ class DeviceEnv(Env):
         done = state[1].done
         return done.reshape(len(done), -1).all(1)
 
-    def _step_or_restart(
-        self, state: Stepped, action: Array, keys: Array, starts: Callable[[], Stepped]
-    ) -> Stepped:
+    def _advance(self, state: Stepped, action: Array, keys: Array) -> Stepped:
+        """Hold an action for its steps, also in an env whose episode has ended."""
+
         def step(inner: FullState, keys: Array) -> Stepped:
             return _cast(self._step(inner, action, keys), state)
 
-        ended, stepped = self._has_ended(state), repeated(step, state, keys, self._action_repeat)
+        return repeated(step, state, keys, self._action_repeat)
+
+    def _step_or_restart(
+        self, state: Stepped, action: Array, keys: Array, starts: Callable[[], Stepped]
+    ) -> Stepped:
+        ended, stepped = self._has_ended(state), self._advance(state, action, keys)
         if self.num_agents > 1:  # An agent that respawns starts a new episode.
             respawned = state[1].done & ~stepped[1].done
             stepped = stepped[0], stepped[1]._replace(first=stepped[1].first | respawned)
@@ -191,12 +196,12 @@ class DeviceEnv(Env):
         def one(state: FullState, action: Array, key: Array) -> Stepped:
             state, timestep = self._step_varied(state, action, key)
             info = timestep.info or {}
-            refuse_unknown("--log_info key", self.info_keys, info)
+            refuse_missing(self.info_keys, info)
             return state, self._complete(timestep, {name: info[name] for name in self.info_keys})
 
         if self.num_agents > 1:
             action = action.reshape(len(keys), self.num_agents, *action.shape[1:])
-        action = spaces.as_traced_action(spaces.convert_action(self.action_space), action)
+        action = spaces.as_traced_action(conversion.convert_action(self.action_space), action)
         return jax.vmap(one)(state, action, keys)
 
     def _reset(self, keys: Array, state: Stepped) -> Stepped:
@@ -221,7 +226,7 @@ class DeviceEnv(Env):
         """One env's timestep with a value of the right dtype for each agent."""
         shape = (self.num_agents,) if self.num_agents > 1 else ()
         if isinstance(timestep.action_mask, Mapping):  # Checked here, before `vmap` sorts its keys.
-            masks.parts(spaces.convert_action(self.action_space), timestep.action_mask)
+            masks.parts(conversion.convert_action(self.action_space), timestep.action_mask)
 
         def full(x: PerSlot, dtype: DTypeLike = jnp.float32) -> Array:
             return jnp.broadcast_to(jnp.asarray(x, dtype).squeeze(), shape)
@@ -240,7 +245,6 @@ class DeviceEnv(Env):
 
 def _cast(tree: Stepped, example: Stepped) -> Stepped:
     def cast(x: Array, target: Array) -> Array:
-        is_key = jnp.issubdtype(x.dtype, jax.dtypes.prng_key)
-        return x if is_key else lax.convert_element_type(x, target.dtype).reshape(target.shape)
+        return x if is_key(x) else lax.convert_element_type(x, target.dtype).reshape(target.shape)
 
     return jax.tree.map(cast, tree, example)

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxrl_e2e.backend.analysis import dataflow
-from jaxrl_e2e.core import spaces
+from jaxrl_e2e.core import conversion, spaces
 from jaxrl_e2e.core.types import Array
 from jaxrl_e2e.envs import params as env_params
 from jaxrl_e2e.envs.device import DeviceEnv
@@ -127,11 +127,11 @@ def _declared(env: DeviceEnv) -> dict[str, object]:
     observed, actions, time_limit = env._spaces_and_limit()
     inputs = [
         (part.shape, part.n.tolist() if isinstance(part, spaces.Discrete) else input_divisor(part))
-        for part in spaces.leaves(spaces.convert_observation(observed))
+        for part in spaces.leaves(conversion.convert_observation(observed))
     ]
     return {
         "observation space": inputs,
-        "action space": spaces.to_json(spaces.convert_action(actions)),
+        "action space": conversion.to_json(conversion.convert_action(actions)),
         "time limit": time_limit,
     }
 

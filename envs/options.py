@@ -17,12 +17,14 @@ class EnvOptions:
         params: Some of an on-device env's parameters by name, or gymnax's own object.
         given_kwargs: The names of the `kwargs` that the user has just given, and no run stored.
         given_params: The part of `params` that the user has just given. It outranks `kwargs`.
-        info_keys: The keys of its `info` to log.
+        logged_info: The keys of its `info` to log.
+        agent_info: Those that the agent asks for.
         agent_index: Whether each agent observes its own index.
         mask_actions: Whether its action mask is used, if it has one.
         action_repeat: The most steps for which an action is held.
         frame_stack: How many of the latest observations are shown.
         drop_obs: Parts of the observation to leave out.
+        max_items: With it, a Gymnasium `Sequence` in the observation is a set of up to so many.
         stagger_starts: Whether training spreads the envs over their time limit.
         central_critic: Whether the observation gets a part with all that the agents see.
         teams: Team names, by patterns of agents' names.
@@ -46,12 +48,14 @@ class EnvOptions:
     params: Any = None
     given_kwargs: tuple[str, ...] = ()
     given_params: Any = None
-    info_keys: tuple[str, ...] = ()
+    logged_info: tuple[str, ...] = ()
+    agent_info: tuple[str, ...] = ()
     agent_index: bool = False
     mask_actions: bool = True
     action_repeat: int = 1
     frame_stack: int = 1
     drop_obs: tuple[str, ...] = ()
+    max_items: int | None = None
     stagger_starts: bool = False
     central_critic: bool = False
     teams: Mapping[str, object] = dataclasses.field(default_factory=dict)
@@ -73,6 +77,10 @@ class EnvOptions:
         """For pools of so many envs. The root balances the time that workers save and add."""
         worthwhile = math.sqrt(num_envs * self.step_seconds / _SECONDS_PER_WORKER)
         return self.workers and max(round(min(self.workers // num_pools, worthwhile)), 1)
+
+    @property
+    def info_keys(self) -> tuple[str, ...]:
+        return tuple(dict.fromkeys(self.logged_info + self.agent_info))
 
     @property
     def overriding_params(self) -> tuple[str, ...]:

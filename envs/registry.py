@@ -186,7 +186,7 @@ def naming_the_original(given: object) -> Iterator[None]:
         yield
     except (UsageError, RunError) as error:
         note = ""
-        if re.search(r"\benv\b|envpool|mask|player|--log_info", str(error)):
+        if re.search(r"\benv\b|envpool|mask|player|info key", str(error)):
             with contextlib.suppress(UsageError):
                 note = original_note(given)
         if not note or isinstance(error, Stopped):

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jaxrl_e2e.core.info import COST
 from jaxrl_e2e.core.trees import select_rows
 from jaxrl_e2e.core.types import Array, Env, EnvState, TimeStep
 from jaxrl_e2e.envs.host.repeat import ends_early
@@ -29,10 +30,13 @@ def repeated(
         ends = ends_early(*(x.reshape(len(keys), -1) for x in flags))
         # From the top, since `fold_in(key, i)` equals part i of `split(key)`, which a step may use.
         state, new = step(before[0], jax.vmap(jax.random.fold_in, (0, None))(keys, ~number))
+        info = jax.tree.map(lambda a, b: jnp.where(jnp.isnan(b), a, b), so_far.info, new.info)
+        if COST in info:
+            info[COST] = so_far.info[COST] + new.info[COST]
         summed = new._replace(
             reward=so_far.reward + new.reward,
             score=jax.tree.map(jnp.add, so_far.score, new.score),
-            info=jax.tree.map(lambda a, b: jnp.where(jnp.isnan(b), a, b), so_far.info, new.info),
+            info=info,
         )
         return select_rows(ends, before, (state, summed)), None
 

@@ -167,6 +167,7 @@ class _TeamEnv(StandardEnv):
             frame_stack=options.frame_stack,
             agent_index=options.agent_index,
             mask_actions=options.mask_actions,
+            agent_info=options.agent_info,
         )
         super().__init__(inner, wrappers)
         self.agent_names, self.is_hosted = inner.agent_names, inner.whole.is_hosted

@@ -12,9 +12,10 @@ import numpy as np
 from jax.typing import DTypeLike
 
 from jaxrl_e2e.agents.checks import strongly_typed
-from jaxrl_e2e.core import masks, spaces
+from jaxrl_e2e.core import conversion, masks, sets, spaces
 from jaxrl_e2e.core.goals import Goals
-from jaxrl_e2e.core.program_env import HostedEnv, ProgramEnv
+from jaxrl_e2e.core.info import refuse_missing
+from jaxrl_e2e.core.program_env import EnvModel, HostedEnv, ProgramEnv
 from jaxrl_e2e.core.trees import select_rows
 from jaxrl_e2e.core.types import (
     SOLE_TEAM,
@@ -26,7 +27,7 @@ from jaxrl_e2e.core.types import (
     PerSlot,
     TimeStep,
 )
-from jaxrl_e2e.envs import effects, goals, repeat, resets
+from jaxrl_e2e.envs import effects, goals, planning, repeat, resets
 from jaxrl_e2e.envs import params as env_params
 from jaxrl_e2e.envs.device import DeviceEnv
 from jaxrl_e2e.envs.options import EnvOptions
@@ -34,7 +35,7 @@ from jaxrl_e2e.envs.suites.gymnax import GymnaxEnv
 from jaxrl_e2e.networks import frames
 from jaxrl_e2e.program import faults
 from jaxrl_e2e.program.metrics import ACHIEVEMENT
-from jaxrl_e2e.system.errors import UsageError, refuse_unknown
+from jaxrl_e2e.system.errors import UsageError
 
 
 class StandardEnv(ProgramEnv):
@@ -53,14 +54,12 @@ class StandardEnv(ProgramEnv):
     replaced_kwargs: Collection[str] = ()
     named_teams: Mapping[str, "StandardEnv"] = {}
     _mask_index: np.ndarray | None = None
+    _model: EnvModel | None = None
 
     def __init__(self, inner: Env, options: EnvOptions):
         self.inner, self._options = inner, options
-        self.num_agents, self.info_keys, count = (
-            inner.num_agents,
-            inner.info_keys,
-            options.action_repeat,
-        )
+        self.num_agents, count = inner.num_agents, options.action_repeat
+        self.info_keys, self.agent_info = inner.info_keys, options.agent_info
         self.frames_per_step = inner.frames_per_step * count
         self.time_limit = inner.time_limit and math.ceil(inner.time_limit / count)
         self.frame_rate = inner.frame_rate and inner.frame_rate / count
@@ -70,8 +69,10 @@ class StandardEnv(ProgramEnv):
                 "--stagger_starts needs an env with a time limit: `time_limit` on the device, and "
                 "`max_episode_steps` or `max_cycles` in Python."
             )
-        self.action_space = spaces.convert_action(inner.action_space)
-        self._inner_space = spaces.convert_observation(inner.observation_space, options.drop_obs)
+        self.action_space = conversion.convert_action(inner.action_space)
+        self._inner_space = conversion.convert_observation(
+            inner.observation_space, options.drop_obs
+        )
         self.frame_space, self._world_space = self._inner_space, None
         if options.central_critic and spaces.WORLD_KEY not in spaces.part_names(self.frame_space):
             if self.num_agents == 1:
@@ -88,6 +89,11 @@ class StandardEnv(ProgramEnv):
         if options.agent_index:
             index = spaces.Discrete(2 if self.has_turns else self.num_agents)
             self.frame_space = {"agent_index": index, "observation": self.frame_space}
+        if options.frame_stack > 1 and sets.sizes(self.frame_space):
+            raise UsageError(
+                "The items of a set have no order, so --frame_stack could not follow one from "
+                "frame to frame. Use --memory, or give each item its velocity."
+            )
         self.observation_space = spaces.stacked(self.frame_space, options.frame_stack)
         is_as_given = count == 1 and self.frame_space is self._inner_space
         self.stack_depth = inner.stack_depth if is_as_given else 1
@@ -114,6 +120,15 @@ class StandardEnv(ProgramEnv):
             )
         owner = getattr(self.inner, "sample", None) if self.is_hosted else self.inner
         return goals.of(owner, self.frame_space, self.is_hosted)
+
+    def as_model(self) -> EnvModel:
+        self._model = self._model or planning.model_of(self, self._step_within_episode)
+        return self._model
+
+    def _step_within_episode(
+        self, state: EnvState, action: Array, keys: Array
+    ) -> tuple[EnvState, TimeStep]:
+        return self.step(state, action, keys)
 
     def order_masks_for(self, space: spaces.ActionSpace) -> None:
         """From now on, give masks as a policy on this space reads them."""
@@ -182,6 +197,7 @@ class StandardEnv(ProgramEnv):
             return None if x is None else jnp.broadcast_to(jnp.asarray(x, dtype), (slots,))
 
         observation = spaces.map_leaves(part, self._inner_space, timestep.observation)
+        observation = sets.blanked(self._inner_space, observation, jnp)
         if self._world_space is not None:
             world = spaces.map_leaves(self._of_all_agents, self._world_space, observation)
             observation = spaces.with_world_state(observation, world)
@@ -198,7 +214,7 @@ class StandardEnv(ProgramEnv):
             mask = jnp.concatenate([x.reshape(slots, -1) != 0 for x in parts], 1)
             masks.check(self.action_space, mask.shape[1])
             mask = mask if self._mask_index is None else mask[:, self._mask_index]
-        refuse_unknown("--log_info key", self.info_keys, info)
+        refuse_missing(self.info_keys, info)
         return strongly_typed(state), TimeStep(
             observation=observation,
             reward=per_slot(timestep.reward, jnp.float32),
@@ -329,6 +345,11 @@ class _StandardDeviceEnv(StandardEnv):
         sent = state.send(self.inner, action, keys)
         state, timestep = self.recv(sent.state)
         return sent._replace(state=state), timestep
+
+    def _step_within_episode(
+        self, state: EnvState, action: Array, keys: Array
+    ) -> tuple[EnvState, TimeStep]:
+        return self.recv(self.inner._advance(state, action, keys))
 
 
 def _with_given_params(env: DeviceEnv, given: object) -> DeviceEnv:

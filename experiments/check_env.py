@@ -31,7 +31,7 @@ class Check:
 
 
 _SHARED = "env env_kwargs env_params drop_obs mask_actions log_info seed platform env_workers"
-_SHARED += " env_timeout env_python teams"
+_SHARED += " env_timeout env_python teams max_items"
 FLAGS = {name: settings.describe(Options)[name] for name in _SHARED.split()} | settings.describe(
     Check
 )

@@ -8,6 +8,7 @@ import importlib
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
+    from jaxrl_e2e.agents.alphazero import AlphaZero
     from jaxrl_e2e.agents.base import Agent
     from jaxrl_e2e.agents.dqn import DQN
     from jaxrl_e2e.agents.impala import IMPALA
@@ -24,10 +25,11 @@ if TYPE_CHECKING:
     from jaxrl_e2e.api.program import Program
     from jaxrl_e2e.api.runs import Run, load_run, load_runs
     from jaxrl_e2e.api.training import evolve, search, train
+    from jaxrl_e2e.core.conversion import Set
     from jaxrl_e2e.core.schedules import linear
     from jaxrl_e2e.core.settings import setting
     from jaxrl_e2e.core.spaces import Box, Discrete
-    from jaxrl_e2e.core.types import Env, Inputs, Prediction, Shard, TimeStep, Trajectory
+    from jaxrl_e2e.core.types import Env, Inputs, Plan, Prediction, Shard, TimeStep, Trajectory
     from jaxrl_e2e.envs.device import DeviceEnv
     from jaxrl_e2e.evaluation.policy import Policy, load_policy
     from jaxrl_e2e.networks.model import Model
@@ -43,6 +45,7 @@ __all__ = [
     "PQN",
     "SAC",
     "Agent",
+    "AlphaZero",
     "Box",
     "DeviceEnv",
     "Discrete",
@@ -53,12 +56,14 @@ __all__ = [
     "OffPolicyAgent",
     "OnPolicyAgent",
     "Origin",
+    "Plan",
     "Policy",
     "Prediction",
     "Program",
     "ReplayReader",
     "Run",
     "RunError",
+    "Set",
     "Shard",
     "TimeStep",
     "Torso",
@@ -80,6 +85,7 @@ __all__ = [
 ]
 
 _MODULES = {
+    "agents.alphazero": ["AlphaZero"],
     "agents.base": ["Agent"],
     "agents.dqn": ["DQN"],
     "agents.impala": ["IMPALA"],
@@ -102,10 +108,11 @@ _MODULES = {
     "networks.model": ["Model"],
     "networks.torsos": ["Torso"],
     "program.statistics.moments": ["Moments"],
+    "core.conversion": ["Set"],
     "core.schedules": ["linear"],
     "core.settings": ["setting"],
     "core.spaces": ["Box", "Discrete"],
-    "core.types": ["Env", "Inputs", "Prediction", "Shard", "TimeStep", "Trajectory"],
+    "core.types": ["Env", "Inputs", "Plan", "Prediction", "Shard", "TimeStep", "Trajectory"],
 }
 
 

@@ -1,5 +1,6 @@
 """One small env in every form: on the device and in Python, with masks, teams, turns and goals."""
 
+import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -9,18 +10,38 @@ import jaxrl_e2e as rl
 
 AGENTS = ["left_0", "right_0", "left_1"]
 LIMIT = 5
+ITEM = spaces.Box(-9, 9, (1,))
+
+
+class Regularized(nn.Module):
+    @nn.compact
+    def __call__(self, observation, train):
+        x = jnp.hstack([x.reshape(len(x), -1) for x in jax.tree.leaves(observation)])
+        x = nn.BatchNorm(use_running_average=not train)(nn.Dense(4)(x))
+        return nn.Dropout(0.25, deterministic=not train)(x)
 
 
 class _Forms:
-    """With `goals`, x is what has been achieved. With `choices`, a second one has no effect."""
+    """With `goals`, x is what has been achieved. With `choices`, a second one has no effect. With
+    `sets`, the positive elements of x are also shown as items.
+    """
 
-    def _choose_form(self, goals, choices):
-        self.goals, self.choices, box = goals, choices, spaces.Box(-9, 9, (3,))
+    def _choose_form(self, goals=False, choices=False, sets=False):
+        self.goals, self.choices, self.sets, box = goals, choices, sets, spaces.Box(-9, 9, (3,))
         self.observed = spaces.Dict(achieved_goal=box, desired_goal=box) if goals else box
+        if sets:
+            self.observed = {**(self.observed if goals else {"x": box}), "set": self._set_space()}
         self.actions = spaces.MultiDiscrete([3, 2]) if choices else spaces.Discrete(3)
 
     def _seen(self, x):
-        return {"achieved_goal": x, "desired_goal": 0 * x} if self.goals else x
+        seen = {"achieved_goal": x, "desired_goal": 0 * x} if self.goals else x
+        return {**(seen if self.goals else {"x": x}), "set": self._set(x)} if self.sets else seen
+
+    def _set_space(self):
+        return rl.Set(ITEM, 3)
+
+    def _set(self, x):
+        return {"items": x[..., None], "present": x > 0}
 
     def _legal(self, x, numpy=np):
         mask = x > x.min(-1, keepdims=True)
@@ -30,10 +51,10 @@ class _Forms:
         return -abs(achieved - desired).sum(-1)
 
 
-def demonstrations(masks, goals, choices):
+def demonstrations(masks, goals, choices, sets):
     """Ten episodes of one step."""
     env, random = _Forms(), np.random.default_rng(0)
-    env._choose_form(goals, choices)
+    env._choose_form(goals, choices, sets)
     x, after = random.normal(size=(2, 10, 3))
     action = np.stack([x.argmax(-1), x.argmin(-1) % 2], -1) if choices else x.argmax(-1)
     steps = dict(observation=env._seen(x), next_observation=env._seen(after), action=action)
@@ -46,8 +67,8 @@ class OnDevice(_Forms, rl.DeviceEnv):
 
     time_limit = LIMIT
 
-    def __init__(self, masks, teams, turns, goals=False, choices=False):
-        self._choose_form(goals, choices)
+    def __init__(self, masks, teams, turns, **form):
+        self._choose_form(**form)
         self.observation_space, self.action_space = self.observed, self.actions
         self.masks, self.turns, self.shape = masks, turns, (len(AGENTS), 3) if teams else (3,)
         if teams:
@@ -69,15 +90,15 @@ class OnDevice(_Forms, rl.DeviceEnv):
         reward = jnp.where(self.masks & (reward == x.min(-1)), jnp.nan, reward)
         x = jax.random.normal(key, self.shape)
         player = jnp.where(x.ravel()[1] > 1, player, 1 - player)  # Sometimes it moves again.
-        shown = self._show(x, player)
+        shown = self._show(x, player)._replace(info={"cost": abs(x[..., 0])})
         return (x, player), shown._replace(reward=reward, terminated=x.ravel()[0] > 1)
 
 
 class _InPython(_Forms):
     """The same game. It raises on an illegal action."""
 
-    def __init__(self, masks, goals=False, choices=False):
-        self._choose_form(goals, choices)
+    def __init__(self, masks, **form):
+        self._choose_form(**form)
         self.masks, self.random = masks, np.random.default_rng(0)
         self._begin(None)
 
@@ -95,7 +116,14 @@ class _InPython(_Forms):
         return rewards, bool(self.x[0, 0] > 1), self.time == LIMIT
 
     def _info(self, agent):
-        return {"action_mask": self._legal(self.x[agent])} if self.masks else {}
+        mask = {"action_mask": self._legal(self.x[agent])} if self.masks else {}
+        return mask | {"cost": abs(self.x[agent, 0])}
+
+    def _set_space(self):
+        return spaces.Sequence(ITEM)
+
+    def _set(self, x):
+        return tuple(x[x > 0, None])
 
     def get_state(self):
         return [self.time, self.x, self.random.bit_generator.state]

@@ -136,7 +136,7 @@ class HostBridge(HostedEnv):
             action_mask=mask,
             score=scalars[:, Column.SCORE],
             game_over=scalars[:, Column.GAME_OVER] > 0,
-            info={key: scalars[:, Column.INFO + i] for i, key in enumerate(self._layout.info_keys)},
+            info={key: scalars[:, self._layout.column_of(key)] for key in self._layout.info_keys},
             player=scalars[:, -1] > 0 if self._layout.has_turns else None,
             waiting=scalars[:, -1] > 0 if self._layout.has_waits else None,
         )

@@ -14,7 +14,7 @@ from jaxrl_e2e.core.padding import Padding
 
 
 class Column:
-    """The columns of `Buffers.scalars`. From `INFO` on, they hold the values for `--log_info`."""
+    """The columns of `Buffers.scalars`. From `INFO` on, they hold the values of `info_keys`."""
 
     REWARD, TERMINATED, TRUNCATED, FIRST, SCORE, GAME_OVER, INFO = range(7)
 
@@ -43,6 +43,9 @@ class Layout:
     @property
     def num_agents(self) -> int:
         return len(self.agents) if self.agents else 1
+
+    def column_of(self, info_key: str) -> int:
+        return Column.INFO + self.info_keys.index(info_key)
 
     @property
     def sent_dtype(self) -> np.dtype:

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxrl_e2e.core import masks, spaces
+from jaxrl_e2e.core import conversion, masks, spaces
 from jaxrl_e2e.core.padding import AgentSpaces, Padding
 from jaxrl_e2e.envs.host import simulators
 from jaxrl_e2e.envs.host.buffers import Buffers, Layout
@@ -43,8 +43,10 @@ def layout_of(
     """The layout of an env with these agents, from what its reset has returned."""
     each = [
         AgentSpaces(
-            spaces.convert_observation(_space_of(env, agent, "observation"), options.drop_obs),
-            spaces.convert_action(_space_of(env, agent, "action")),
+            conversion.convert_observation(
+                _space_of(env, agent, "observation"), options.drop_obs, options.max_items
+            ),
+            conversion.convert_action(_space_of(env, agent, "action")),
             options.mask_actions
             and masks.find(observations.get(agent), infos.get(agent)) is not None,
         )
@@ -57,7 +59,9 @@ def layout_of(
         declared = getattr(env, "state_space", None) or spaces.Box(
             -np.inf, np.inf, np.asarray(state).shape
         )
-        observed = spaces.with_world_state(observed, spaces.convert(declared))
+        observed = spaces.with_world_state(
+            observed, conversion.convert(declared, max_items=options.max_items)
+        )
     return Layout(
         name,
         observed,

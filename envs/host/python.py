@@ -13,6 +13,7 @@ import psutil
 
 from jaxrl_e2e.core import spaces
 from jaxrl_e2e.core.goals import DESIRED
+from jaxrl_e2e.core.info import COST
 from jaxrl_e2e.envs.host import multiagent, rehearsal, remote, simulators, turns, vector, wire
 from jaxrl_e2e.envs.host.bridge import HostBridge
 from jaxrl_e2e.envs.host.buffers import Layout
@@ -110,7 +111,8 @@ def _rehearsed(
         layout = dataclasses.replace(layout, can_save=_can_save(name, env))
     timed = functools.partial(call_with_timeout, name, "step", timeout=options.timeout)
     chooses_workers = options.workers and not options.are_workers_given
-    cost = rehearsal.rehearse(env, layout, first, timed, _TIMED_STEPS if chooses_workers else 1)
+    steps, needs_cost = _TIMED_STEPS if chooses_workers else 1, COST in options.agent_info
+    cost = rehearsal.rehearse(env, layout, first, timed, steps, needs_cost=needs_cost)
     # Envs that share a worker's generator repeat their results only with the same workers.
     if chooses_workers and _global_generators() == generators:
         options = _with_workers_for(cost, options)

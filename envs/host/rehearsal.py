@@ -7,7 +7,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxrl_e2e.core import masks, padding, spaces
+from jaxrl_e2e.core import masks, padding, sets, spaces
+from jaxrl_e2e.core.info import COST, MISSING_COST
 from jaxrl_e2e.envs.host import worker
 from jaxrl_e2e.envs.host.buffers import Buffers, Column, Layout
 from jaxrl_e2e.envs.host.simulators import PythonEnv, Reset
@@ -31,6 +32,8 @@ def rehearse(
     first: Reset,
     timed: Callable[[Callable[[], None]], None],
     steps: int,
+    *,
+    needs_cost: bool,
 ) -> StepCost:
     """Check `first`, the result of the env's reset, and then some steps, which `timed` makes.
 
@@ -44,7 +47,7 @@ def rehearse(
     present = spaces.map_leaves(
         lambda _, __, x: x[is_present], layout.observation_space, buffers.observation
     )
-    spaces.check_in_range(layout.observation_space, present)
+    spaces.check_in_range(layout.observation_space, sets.blanked(layout.observation_space, present))
     random, costs = np.random.default_rng(0), []
 
     def step() -> None:
@@ -58,6 +61,13 @@ def rehearse(
             computed, began = time.process_time(), time.perf_counter()
             simulator.step()
             costs.append(StepCost(time.perf_counter() - began, time.process_time() - computed))
+            is_first = len(costs) == 1  # A later step of a vector env may only reset.
+            if (
+                needs_cost
+                and is_first
+                and np.isnan(buffers.scalars[:, layout.column_of(COST)]).all()
+            ):
+                raise UsageError(f"It reports no cost. {MISSING_COST}")
             if simulator.is_over or costs[-1].seconds > _ENOUGH_SECONDS:
                 break
 

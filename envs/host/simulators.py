@@ -8,7 +8,8 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from jaxrl_e2e.core import masks, spaces
+from jaxrl_e2e.core import conversion, masks, sets, spaces
+from jaxrl_e2e.core.info import COST
 from jaxrl_e2e.envs.host import wire
 from jaxrl_e2e.envs.host.buffers import Buffers, Layout
 from jaxrl_e2e.envs.options import EnvOptions
@@ -69,8 +70,8 @@ def reset(env: PythonEnv, seed: int | None) -> Reset:
 
 
 def step(env: PythonEnv, action: object) -> tuple[Any, ...]:
-    """Step an env of either API: the observation, reward, terminated, truncated and info."""
-    result = env.step(action)
+    """Step an env of any API: the observation, reward, terminated, truncated and info."""
+    result = with_cost_in_info(env.step(action))
     if len(result) == 5:
         return result
     if len(result) != 4 or not isinstance(result[3], Mapping):
@@ -80,6 +81,18 @@ def step(env: PythonEnv, action: object) -> tuple[Any, ...]:
         cut = {agent: True for agent, agent_info in info.items() if _is_cut(agent_info)}
         return observation, reward, {k: x and k not in cut for k, x in done.items()}, cut, info
     return observation, reward, done and not _is_cut(info), _is_cut(info), info
+
+
+def with_cost_in_info(result: tuple[Any, ...]) -> tuple[Any, ...]:
+    """Safety-Gymnasium's step gives six values, of which the third is the cost."""
+    if len(result) != 6:
+        return result
+    observation, reward, cost, terminated, truncated, info = result
+    if isinstance(cost, Mapping):
+        info = {**info, **{agent: {**info.get(agent, {}), COST: x} for agent, x in cost.items()}}
+    else:
+        info = {**info, COST: cost}
+    return observation, reward, terminated, truncated, info
 
 
 def _is_cut(info: object) -> bool:
@@ -92,10 +105,11 @@ def layout_of(
     """The layout of an env with one agent. A vector env's spaces have the `prefix` "single_"."""
     is_given = masks.find(*first) is not None
     has_method = options.mask_actions and not is_given and wire.mask_method(env) is not None
+    observed = getattr(env, f"{prefix}observation_space")
     return Layout(
         name,
-        spaces.convert_observation(getattr(env, f"{prefix}observation_space"), options.drop_obs),
-        spaces.convert_action(getattr(env, f"{prefix}action_space")),
+        conversion.convert_observation(observed, options.drop_obs, options.max_items),
+        conversion.convert_action(getattr(env, f"{prefix}action_space")),
         options.info_keys,
         masked=options.mask_actions and (is_given or has_method),
         ignores_mask=not options.mask_actions,
@@ -117,7 +131,7 @@ class Simulator:
     def __init__(self, env: PythonEnv, layout: Layout, buffers: Buffers, slots: slice):
         self.env, self.layout, self.buffers, self.slots = env, layout, buffers, slots
         self.mask_method = wire.mask_method(env) if layout.has_mask_method else None
-        self.is_over = False
+        self.is_over, self.has_sets = False, bool(sets.sizes(layout.observation_space))
 
     @property
     def progress(self) -> Any:
@@ -165,10 +179,10 @@ class Simulator:
             into[slot] = observation
             mask = info.get(spaces.MASK_KEY) if info else None
         else:
-            spaces.map_leaves(
-                functools.partial(copy_part, slot), layout.observation_space, into, observation
-            )
-            mask = masks.find(observation, info)
+            space, mask = layout.observation_space, masks.find(observation, info)
+            if self.has_sets:
+                observation = sets.map_sets(sets.padded, space, observation)
+            spaces.map_leaves(functools.partial(copy_part, slot), space, into, observation)
         if buffers.mask is None:
             if mask is not None and not layout.ignores_mask:
                 raise UsageError(MASK_NOT_IN_RESET)

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxrl_e2e.core import masks, spaces
+from jaxrl_e2e.core import conversion, masks, spaces
 from jaxrl_e2e.envs.host.simulators import Info, PythonEnv, Reset
 from jaxrl_e2e.system.errors import UsageError
 
@@ -59,7 +59,8 @@ class TurnBased:
             raise UsageError("One policy plays both sides, so the players need the same spaces.")
         self.observation_space, self.action_space = observed[0], actions[0]
         if self.has_hidden_information:
-            others = (spaces.convert_observation(observed[0]),) * (len(self._agents) - 1)
+            mask = {spaces.MASK_KEY} & {*spaces.part_names(observed[0])}
+            others = (spaces.without(observed[0], mask),) * (len(self._agents) - 1)
             self.observation_space = spaces.with_world_state(observed[0], others)
 
     def __getattr__(self, name: str) -> Any:
@@ -89,7 +90,7 @@ class TurnBased:
     def _is_cut_at_once(self, seed: int | None) -> bool:
         """Whether a legal first move truncates a game."""
         env, mask = self.env, masks.find(*self._start(seed))
-        space = spaces.convert_action(self.action_space)
+        space = conversion.convert_action(self.action_space)
         if not isinstance(space, spaces.Discrete) or space.shape:
             return False
         legal = np.ones(1) if mask is None else masks.flat(space, mask)

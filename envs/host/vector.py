@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxrl_e2e.core import masks, spaces
+from jaxrl_e2e.core import masks, sets, spaces
 from jaxrl_e2e.envs.host import simulators
 from jaxrl_e2e.envs.host.buffers import Buffers, Column, Layout
 from jaxrl_e2e.envs.host.simulators import Info, PythonEnv
@@ -61,7 +61,8 @@ class VectorEnv(simulators.Simulator):
 
     def step(self) -> None:
         action = self.buffers.action[self.slots][np.arange(self._size) % self._count]
-        result = self.env.step(spaces.as_host_action(self.layout.action_space, action))
+        action = spaces.as_host_action(self.layout.action_space, action)
+        result = simulators.with_cost_in_info(self.env.step(action))
         if len(result) != 5 or any(key in result[4] for key in simulators.FINAL_KEYS):
             raise UsageError(RESETS_AT_ONCE)
         if np.size(result[1]) != self._size:
@@ -79,7 +80,8 @@ class VectorEnv(simulators.Simulator):
         def copy(path: str, space: spaces.Leaf, into: np.ndarray, value: spaces.Nest) -> None:
             simulators.copy_part(rows, path, space, into, value[:count])
 
-        spaces.map_leaves(copy, layout.observation_space, buffers.observation, observation)
+        padded = sets.map_sets(sets.padded_batch, layout.observation_space, observation)
+        spaces.map_leaves(copy, layout.observation_space, buffers.observation, padded)
         scalars = buffers.scalars[rows]
         was_done = scalars[:, Column.TRUNCATED] + scalars[:, Column.TERMINATED] > 0
         scalars[:, Column.REWARD] = scalars[:, Column.SCORE] = reward[:count]

@@ -27,7 +27,7 @@ from typing import Any
 
 MASK_METHOD = "action_masks"
 _UPDATES = "update_running_mean"  # Of a normalising wrapper: whether its statistics change.
-_SPACE_FIELDS = ("low", "high", "shape", "dtype", "n", "nvec", "start", "spaces")
+_SPACE_FIELDS = ("low", "high", "shape", "dtype", "n", "nvec", "start", "spaces", "feature_space")
 _PLAIN, _NESTS = (type(None), bool, int, float, str), (list, tuple)
 
 

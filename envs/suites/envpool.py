@@ -14,7 +14,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxrl_e2e.backend.tuning import HostFunction
-from jaxrl_e2e.core import masks, spaces
+from jaxrl_e2e.core import conversion, masks, spaces
+from jaxrl_e2e.core.info import refuse_missing
 from jaxrl_e2e.core.types import Array, TimeStep
 from jaxrl_e2e.envs.host.bridge import HostBridge, HostState
 from jaxrl_e2e.envs.host.buffers import Buffers, Column, Layout
@@ -81,9 +82,9 @@ def make(name: str, options: EnvOptions) -> HostBridge:
     if spec.config.max_num_players > 1:
         raise UsageError(f"{name} has several players, which is not supported for EnvPool.")
     available = [key[5:] for key in spec.state_array_spec if key.startswith("info:")]
-    refuse_unknown("--log_info key", info_keys, available)
-    observed = spaces.convert(spec.observation_space)
-    action_space = spaces.convert_action(spec.action_space)
+    refuse_missing(info_keys, available)
+    observed = conversion.convert(spec.observation_space)
+    action_space = conversion.convert_action(spec.action_space)
     offered = [*available, *(observed if isinstance(observed, dict) else ())]
     mask_key = next((k for k in _MASK_KEYS[: 2 if corrected else 1] if k in offered), None)
     joint: tuple[int, ...] = ()
@@ -93,7 +94,7 @@ def make(name: str, options: EnvOptions) -> HostBridge:
     if isinstance(observed, dict):
         observed.pop(mask_key, None)
     masked = mask_key is not None and options.mask_actions
-    observed = spaces.convert_observation(observed, options.drop_obs)
+    observed = conversion.convert_observation(observed, options.drop_obs)
     layout = Layout(
         f"envpool/{name}",
         observed,

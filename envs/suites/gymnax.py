@@ -14,7 +14,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxrl_e2e.core import masks, spaces
+from jaxrl_e2e.core import conversion, masks, spaces
 from jaxrl_e2e.core.trees import select
 from jaxrl_e2e.core.types import Array, TimeStep
 from jaxrl_e2e.envs import params as env_params
@@ -170,9 +170,9 @@ class GymnaxEnv(DeviceEnv):
             del limits[_TIME_LIMITS[0]]  # The base class's placeholder, which `step` would apply.
             self.params = self._unlimited_params if self._is_wrapped and not limits else params
         self.time_limit = next((int(limit) for limit in limits.values() if limit is not None), None)
-        self.action_space = spaces.convert_action(env.action_space(params))
+        self.action_space = conversion.convert_action(env.action_space(params))
         example = jax.eval_shape(lambda: self._reset_env(jax.random.key(0))[0])
-        declared = spaces.convert(env.observation_space(params))
+        declared = conversion.convert(env.observation_space(params))
         self.observation_space = spaces.map_leaves(self._observed, declared, example)
         self._info_has_final = self._is_wrapped and self._keeps_final_observation()
 
@@ -212,7 +212,7 @@ class GymnaxEnv(DeviceEnv):
 
     def _observed(self, path: str, space: spaces.Leaf, x: Array) -> spaces.Leaf:
         """Declared shapes and dtypes are not always those that the env gives."""
-        if isinstance(space, spaces.Discrete):
+        if isinstance(space, spaces.Discrete) or space.in_set:
             return space
         if type(self.env).__module__.startswith("gymnax.environments.minatar"):
             return spaces.Box(0, 1, x.shape, "uint8")  # A quarter of the memory traffic.

@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxrl_e2e.core import spaces
+from jaxrl_e2e.core import conversion, spaces
 from jaxrl_e2e.core.padding import AgentSpaces, Padding
 from jaxrl_e2e.core.types import Array, TimeStep
 from jaxrl_e2e.envs.device import DeviceEnv, State
@@ -58,7 +58,7 @@ def make(name: str, options: EnvOptions) -> "JaxMarlEnv":
 
 def _action_space(space: Any) -> spaces.ActionSpace:
     choices = getattr(space, "num_categories", None)
-    return spaces.convert_action(space) if choices is None else spaces.Discrete(choices)
+    return conversion.convert_action(space) if choices is None else spaces.Discrete(choices)
 
 
 def _parts(env: Layer) -> dict[str, Layer]:

@@ -8,17 +8,20 @@ import physics
 from gymnasium import spaces
 from pettingzoo import ParallelEnv
 
+import jaxrl_e2e as rl
+
 
 class Constellation(ParallelEnv):
     metadata = {"name": "constellation"}
 
-    def __init__(self, seconds=physics.DAY):
+    def __init__(self, seconds=physics.DAY, observers=physics.OBSERVERS):
         self.max_cycles = seconds
-        self.possible_agents = [f"observer_{i}" for i in range(physics.OBSERVERS)]
+        self.possible_agents = [f"observer_{i}" for i in range(observers)]
         self.random = np.random.default_rng()
 
     def observation_space(self, agent):
-        return spaces.Box(0, 1, (physics.FEATURES,))
+        others = rl.Set(spaces.Box(0, 1, (physics.TARGETS,)), len(self.possible_agents))
+        return {"own": spaces.Box(0, 1, (physics.FEATURES,)), "others": others}
 
     def action_space(self, agent):
         return spaces.Discrete(physics.TARGETS)
@@ -26,7 +29,7 @@ class Constellation(ParallelEnv):
     def reset(self, seed=None, options=None):
         if seed is not None:
             self.random = np.random.default_rng(seed)
-        self.phases = self.random.random(physics.OBSERVERS + physics.TARGETS)
+        self.phases = self.random.random(len(self.possible_agents) + physics.TARGETS)
         self.time, self.staleness = 0, np.ones(physics.TARGETS)
         self.agents = list(self.possible_agents)
         return self._observe(), self._for_all({})
@@ -60,8 +63,11 @@ class Constellation(ParallelEnv):
         vars(self).update(state)
 
     def _observe(self):
-        rows = physics.observe(np, self.phases, self.time, self.staleness).astype(np.float32)
-        return dict(zip(self.possible_agents, rows, strict=True))
+        own, seen, hears = physics.observe(np, self.phases, self.time, self.staleness)
+        return {
+            agent: {"own": own[i], "others": {"items": seen, "present": hears[i]}}
+            for i, agent in enumerate(self.possible_agents)
+        }
 
     def _for_all(self, value):
         return dict.fromkeys(self.possible_agents, value)

@@ -1,6 +1,8 @@
 """The constellation as an on-device env.
 
 jaxrl-e2e train --env=examples/constellation/on_device.py:Constellation --gamma=0.9
+
+With --env_kwargs='{"observers": 20}', `evaluate` runs the same policy in a larger fleet.
 """
 
 from typing import NamedTuple
@@ -19,19 +21,26 @@ class State(NamedTuple):
 
 
 class Constellation(rl.DeviceEnv):
-    num_agents = physics.OBSERVERS
-    observation_space = rl.Box(0, 1, (physics.FEATURES,))
     action_space = rl.Discrete(physics.TARGETS)
 
-    def __init__(self, seconds=physics.DAY):
-        self.time_limit = seconds
+    def __init__(self, seconds=physics.DAY, observers=physics.OBSERVERS):
+        self.time_limit, self.num_agents = seconds, observers
+        self.observation_space = {
+            "own": rl.Box(0, 1, (physics.FEATURES,)),
+            "others": rl.Set(rl.Box(0, 1, (physics.TARGETS,)), observers),
+        }
 
     def reset_one(self, key):
-        phases = jax.random.uniform(key, (physics.OBSERVERS + physics.TARGETS,))
+        phases = jax.random.uniform(key, (self.num_agents + physics.TARGETS,))
         state = State(phases, jnp.int32(0), jnp.ones(physics.TARGETS))
-        return state, rl.TimeStep(physics.observe(jnp, *state))
+        return state, rl.TimeStep(self._observe(state))
 
     def step_one(self, state, action, key):
         staleness, rewards = physics.advance(jnp, *state, action)
         state = State(state.phases, state.time + 1, staleness)
-        return state, rl.TimeStep(physics.observe(jnp, *state), rewards)
+        return state, rl.TimeStep(self._observe(state), rewards)
+
+    def _observe(self, state):
+        own, seen, hears = physics.observe(jnp, *state)
+        items = jnp.broadcast_to(seen, (self.num_agents, *seen.shape))
+        return {"own": own, "others": {"items": items, "present": hears}}

@@ -3,7 +3,7 @@
 import copy
 import dataclasses
 from collections.abc import Mapping
-from typing import ClassVar, Self
+from typing import ClassVar, Self, cast
 
 import flax.linen as nn
 import jax.numpy as jnp
@@ -11,7 +11,8 @@ import jax.numpy as jnp
 from jaxrl_e2e import backend
 from jaxrl_e2e.agents.common_settings import CommonSettings
 from jaxrl_e2e.agents.parts import cloning, minibatches
-from jaxrl_e2e.core import schedules, settings, spaces
+from jaxrl_e2e.core import schedules, sets, settings, spaces
+from jaxrl_e2e.core.program_env import ProgramEnv
 from jaxrl_e2e.core.types import (
     AgentState,
     Array,
@@ -39,6 +40,8 @@ from jaxrl_e2e.system.errors import UsageError, refuse_unknown
 
 Diagnostics = dict[str, Array]
 PER_SLOT = "per_slot"  # The entry of an agent's state of which every slot has its own.
+MOST_SIMULATIONS = 4096  # Of a tree search, for one move.
+PRIOR_TEMPERATURE = 4.0
 _DECAYS = {"adamw": 1e-4, "muon": 0.0}  # The optimisers with weight decay, and optax's default.
 
 
@@ -56,6 +59,7 @@ class Agent(CommonSettings):
         starts_trained: Whether its first weights come from `--init_from`, or from pretraining.
         has_critic: Whether a part of the network can make use of `critic_obs`.
         takes_turns: Whether its returns change their sign when the move passes to the opponent.
+        usual_memory_length: The most steps that a transformer attends to by default.
     """
 
     name: ClassVar[str]
@@ -64,6 +68,7 @@ class Agent(CommonSettings):
     starts_trained: ClassVar[bool] = False
     has_critic: ClassVar[bool] = True
     takes_turns: ClassVar[bool] = False
+    usual_memory_length: ClassVar[int] = 128
 
     def __new__(cls, **given: object) -> Self:
         refuse_unknown(f"setting of {cls.__name__}", given, settings.describe(cls))
@@ -91,6 +96,14 @@ class Agent(CommonSettings):
 
     # ---- Before the program is built
 
+    @property
+    def info_keys(self) -> tuple[str, ...]:
+        """The entries of the env's `info` that `Trajectory.info` must hold. They are logged too.
+
+        It is read before `resolve`, since the env is opened with them.
+        """
+        return ()
+
     def resolve(self, env: Env) -> Self:
         """Fill in the settings that depend on others or on the env, and refuse what cannot work.
 
@@ -108,6 +121,8 @@ class Agent(CommonSettings):
                 f"{type(self).__name__}'s targets do not change their sign when the move passes to "
                 "the opponent, so it cannot learn a game of turns. Use a built-in agent."
             )
+        if self.search_simulations:
+            cast(ProgramEnv, env).as_model()
         length = self.rollout_length or (self.batch_size or 128 * self.num_envs) // self.num_envs
         if self.batch_size not in (None, length * self.num_envs):
             raise UsageError(
@@ -120,6 +135,8 @@ class Agent(CommonSettings):
                 f"{type(self).__name__} acts by its action values, so it has no separate critic. "
                 "Use --drop_obs in place of --critic_obs, or --agent=ppo, impala or sac."
             )
+        if not self.item_sizes and sets.sizes(env.observation_space):
+            raise UsageError("A set needs a layer for its items. Give one, as --item_sizes=32.")
         critic_obs = selection.choose_critic_obs(self.critic_obs, env.observation_space)
         network = selection.choose_network(self.network, env.observation_space)
         sizes = torsos.HIDDEN_SIZES.get(network, ()) if isinstance(network, str) else ()
@@ -130,8 +147,20 @@ class Agent(CommonSettings):
             hidden_sizes=sizes if self.hidden_sizes is None else self.hidden_sizes,
             activation=self.activation or ("tanh" if network == "mlp" else "relu"),
             critic_obs=critic_obs,
+            memory_length=self._resolve_memory_length(env),
             **self._resolve_optimizer(),
         )
+
+    def _resolve_memory_length(self, env: Env) -> int | None:
+        if self.memory == "none" and self.memory_layers > 1 and "memory_layers" in self.given:
+            raise UsageError("--memory_layers needs a --memory. Add one, or leave it out.")
+        if self.memory == "transformer":
+            return self.memory_length or min(env.time_limit or 2**31, self.usual_memory_length)
+        if self.memory_length and "memory_length" in self.given:
+            raise UsageError(
+                "--memory_length needs --memory=transformer. Add that, or leave it out."
+            )
+        return None
 
     def _resolve_optimizer(self) -> dict[str, object]:
         """The optimiser's settings that depend on others, by name. It refuses what cannot work."""
@@ -184,6 +213,9 @@ class Agent(CommonSettings):
             critic_obs=selection.critic_paths(observation_space, self.critic_obs or ()),
             scale_float_images=self.scale_float_images,
             convolve_stacks=self.convolve_stacks,
+            memory_layers=self.memory_layers,
+            memory_length=self.memory_length or 0,
+            item_sizes=tuple(self.item_sizes),
         )
         head = head_for(action_space, platform)
         network = self.build_network(architecture, head)
@@ -266,6 +298,24 @@ class Agent(CommonSettings):
         """
         out = model(params, inputs)
         return model.head.sample(out.logits, noise), Prediction(out.logits, out.value), out.memory
+
+    @property
+    def search_simulations(self) -> int:
+        """With any, a tree search chooses each move in training, in place of `noise` and `act`.
+
+        The network's logits and value guide it, and `Trajectory.record` is a `Plan`.
+        """
+        return 0
+
+    def prior_logits(self, logits: Array) -> Array:
+        """Where a tree search looks first. By default, a flatter version of the policy.
+
+        A trained policy is too sure of itself to let a search find its mistakes.
+
+        Args:
+            logits: [T, N, ...] The network's, for discrete actions.
+        """
+        return logits / PRIOR_TEMPERATURE
 
     def is_warming_up(self, clock: Clock) -> Array | None:
         """Whether this update only collects data: at random, unless the weights start trained.

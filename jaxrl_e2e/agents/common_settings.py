@@ -102,8 +102,19 @@ class CommonSettings:
         True, "Convolve an observation with four axes, as a stack of images."
     )
     layer_norm: bool = _network(False, "Apply layer normalisation before each activation.")
-    memory: str = _network("none", "A recurrent layer.", choices=tuple(memory.WIDTHS))
-    memory_size: int = _network(64, "Units of the recurrent layer.", low=1, high=2**16)
+    item_sizes: tuple[int, ...] = _network(
+        (32, 32), "The dense layers that read each item of a set.", low=1, high=2**16
+    )
+    memory: str = _network("none", "Layers that remember the episode.", choices=memory.KINDS)
+    memory_size: int = _network(64, "Units of each of those layers.", low=1, high=2**16)
+    memory_layers: int = _network(1, "How many of them are stacked.", low=1, high=64)
+    memory_length: int | None = _network(
+        None,
+        "The past steps that a transformer attends to. If unset: the time limit, up to 128, or 16 "
+        "with a replay.",
+        low=1,
+        high=4096,
+    )
     precision: str = _network(
         "auto",
         "The dtype in which torsos compute. auto is bfloat16 where that is known to be faster.",

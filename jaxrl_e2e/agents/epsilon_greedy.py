@@ -10,9 +10,11 @@ from jaxrl_e2e.agents.base import Agent
 from jaxrl_e2e.core import schedules, settings, spaces
 from jaxrl_e2e.core.settings import setting
 from jaxrl_e2e.core.types import Array, Clock, Env, Inputs, Memory, Noise, Params
-from jaxrl_e2e.networks.heads import DiscreteHead, Head
+from jaxrl_e2e.networks.heads import ILLEGAL, DiscreteHead, Head
 from jaxrl_e2e.networks.model import Model
 from jaxrl_e2e.system.errors import UsageError
+
+_PRIOR_SPREAD = 1.0  # In a tree search, between the logits of the best action and the worst.
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -56,6 +58,11 @@ class EpsilonGreedy(Agent):
         """
         done = jnp.minimum(clock.progress / self.epsilon_fraction, 1.0)
         return self.epsilon_start + done * (self.epsilon_end - self.epsilon_start)
+
+    def prior_logits(self, logits: Array) -> Array:
+        """Action values have any units, so they are scaled to a fixed spread."""
+        loss = jnp.where(logits > ILLEGAL, logits.max(-1, keepdims=True) - logits, 0.0)
+        return -_PRIOR_SPREAD * loss / jnp.maximum(loss.max(-1, keepdims=True), 1e-30)
 
     def noise(self, head: Head, key: Array, length: int, clock: Clock) -> Noise:
         action_key, explore_key = jax.random.split(key)

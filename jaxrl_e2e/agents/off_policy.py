@@ -47,6 +47,7 @@ class OffPolicyAgent(Agent):
 
     tracks_episodes: ClassVar[bool] = False
     takes_turns = True
+    usual_memory_length = 16  # Every sample has a burn-in of that length.
     # Set by `resolve`.
     stack_depth: ClassVar[int] = 1
     has_memory: ClassVar[bool] = False
@@ -60,7 +61,9 @@ class OffPolicyAgent(Agent):
         None, "With memory: the steps of a sequence that have a loss. If unset: 16.", low=2
     )
     burn_in: int | None = setting(
-        None, "With memory: the steps before those, which fill it. If unset: 8.", low=0
+        None,
+        "With memory: the steps before those, which fill it. If unset: 8, or --memory_length.",
+        low=0,
     )
     priority_exponent: float = setting(
         0.0,
@@ -128,7 +131,7 @@ class OffPolicyAgent(Agent):
         agent = self.replace(
             has_memory=True,
             sequence_length=self.sequence_length or 16,
-            burn_in=8 if self.burn_in is None else self.burn_in,
+            burn_in=(self.memory_length or 8) if self.burn_in is None else self.burn_in,
             n_step=1 if has_own_loss else self.n_step,
         )
         if agent._window.length * self.num_envs > self.replay_size:

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from jaxrl_e2e.agents.alphazero import AlphaZero
 from jaxrl_e2e.agents.base import Agent
 from jaxrl_e2e.agents.dqn import DQN
 from jaxrl_e2e.agents.impala import IMPALA
@@ -13,7 +14,9 @@ from jaxrl_e2e.core.settings import Values
 from jaxrl_e2e.system import usercode
 from jaxrl_e2e.system.errors import UsageError, unknown
 
-AGENTS: dict[str, type[Agent]] = {agent.name: agent for agent in (PPO, IMPALA, SAC, PQN, DQN)}
+AGENTS: dict[str, type[Agent]] = {
+    agent.name: agent for agent in (PPO, IMPALA, SAC, PQN, DQN, AlphaZero)
+}
 OTHER = "other"  # What a run stores as the base of an agent that extends none of those.
 
 

@@ -261,6 +261,23 @@ def _pqn(task: Task) -> Iterator[Choice]:
     yield from _width(task)
 
 
+def _alphazero(task: Task) -> Iterator[Choice]:
+    yield _steps(task, vector=200_000, grid=500_000, planes=2_000_000)
+    yield because(
+        "a searched step is costly, so each is used more",
+        num_envs=32,
+        rollout_length=32,
+        num_epochs=4,
+        num_minibatches=4,
+        learning_rate=4e-4 if task.sees == "pixels" else 2e-3,
+    )
+    yield _discount(task, share=0.25)
+    if task.sees == "vector":
+        yield because("the search needs exact values", hidden_sizes=(128, 128), activation="relu")
+    if task.sees == "planes":
+        yield _DENSE_FOR_PLANES
+
+
 # ---- Off-policy
 
 
@@ -350,4 +367,5 @@ _RULES: dict[str, Callable[[Task], Iterator[Choice]]] = {
     "pqn": _pqn,
     "sac": _sac,
     "dqn": _dqn,
+    "alphazero": _alphazero,
 }

@@ -14,13 +14,14 @@ import jaxrl_e2e
 from jaxrl_e2e.agents import registry
 from jaxrl_e2e.agents.base import Agent
 from jaxrl_e2e.agents.on_policy import OnPolicyAgent
+from jaxrl_e2e.agents.ppo import PPO
 from jaxrl_e2e.config import inheritance
 from jaxrl_e2e.config.auto import Choice
 from jaxrl_e2e.config.demonstrations import Logs
 from jaxrl_e2e.config.options import Options
 from jaxrl_e2e.config.sources import SourceFiles, digest, edited
 from jaxrl_e2e.config.stored import FORMAT, StoredRun
-from jaxrl_e2e.core import schedules, settings, spaces
+from jaxrl_e2e.core import conversion, schedules, settings
 from jaxrl_e2e.core.settings import Json
 from jaxrl_e2e.core.types import ENV_PREFIX
 from jaxrl_e2e.envs.registry import SUITES
@@ -120,6 +121,10 @@ class Config:
                 raise UsageError(f"--team_settings takes one number for {name}, not {x!r:.40}.")
             described[name].read(x)
         return {name: float(x) for name, x in given.items()}
+
+    @property
+    def has_cost_limit(self) -> bool:
+        return isinstance(self.agent, PPO) and self.agent.cost_limit is not None
 
     @property
     def rates_by_matches(self) -> bool:
@@ -228,12 +233,14 @@ class Config:
 
     def _spaces_of(self, env: Any) -> Json:
         stored = {
-            "observation": spaces.to_json(env.observation_space),
-            "action": spaces.to_json(env.action_space),
+            "observation": conversion.to_json(env.observation_space),
+            "action": conversion.to_json(env.action_space),
             "num_agents": env.num_agents,
             "masked": env.is_masked,
         }
-        stored |= {"frame": spaces.to_json(env.frame_space)} if self.options.frame_stack > 1 else {}
+        stored |= (
+            {"frame": conversion.to_json(env.frame_space)} if self.options.frame_stack > 1 else {}
+        )
         return stored | ({"turns": True} if env.has_turns else {})
 
 

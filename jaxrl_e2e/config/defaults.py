@@ -80,8 +80,8 @@ def _for_any_platform(given: Values, cls: type[Agent]) -> Defaults:
     name = f"{agent}_{envs.family(envs.full_name(require_env(given)))}"
     if name in presets.names():
         values = presets.load(name)
-        return Defaults(name, [Choice("the suite's own", values)], open_env(values, given))
-    env = open_env({}, given)
+        return Defaults(name, [Choice("the suite's own", values)], open_env(cls, values, given))
+    env = open_env(cls, {}, given)
     chosen = auto.choices(cls, Task.of(env.scored, given))
     if not env.has_turns:
         return Defaults(presets.AUTO, chosen, env)
@@ -113,7 +113,8 @@ def layered(below: Values, given: Values) -> Values:
     )
 
 
-def open_env(below: Values, given: Values) -> StandardEnv:
+def open_env(cls: type[Agent], below: Values, given: Values) -> StandardEnv:
     """The env of a new run."""
-    options = settings.select(Options, layered(below, given))
-    return envs.make(require_env(given), env_options(options, given=options))
+    values = layered(below, given)
+    options, agent = settings.select(Options, values), settings.select(cls, values)
+    return envs.make(require_env(given), env_options(options, options, agent.info_keys))

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -9,6 +10,7 @@ import jax
 from jaxrl_e2e.backend import resources, targets, xla_options
 from jaxrl_e2e.backend.placement import Placement
 from jaxrl_e2e.backend.tuning import CompilerOptions
+from jaxrl_e2e.core import sets
 from jaxrl_e2e.core.settings import Json, setting
 from jaxrl_e2e.envs.options import EnvOptions
 
@@ -31,7 +33,7 @@ class Invocation(Placement):
 class Options(Invocation):
     """All of a run's flags that are not its agent's."""
 
-    agent: Any = _what("ppo", "ppo, impala, sac, pqn, dqn or file.py:attr.")
+    agent: Any = _what("ppo", "ppo, impala, sac, pqn, dqn, alphazero or file.py:attr.")
     env: Any = _what(None, "A name such as CartPole-v1 or envpool/Pong-v5, or file.py:attr.")
     env_kwargs: Json | None = _what(None, "The env's arguments, as a JSON object.")
     env_params: Json | None = _what(
@@ -46,6 +48,12 @@ class Options(Invocation):
     action_repeat: int = _what(1, "Env steps for which an action is held.", low=1, high=1024)
     frame_stack: int = _what(1, "How many of the latest observations are shown.", low=1, high=1024)
     drop_obs: tuple[str, ...] = _what((), "Parts of a dict or tuple observation to leave out.")
+    max_items: int | None = _what(
+        None,
+        "Read a Gymnasium Sequence in the observation as a set of up to this many items.",
+        low=1,
+        high=sets.MOST_ITEMS,
+    )
     stagger_starts: bool = _what(False, "Spread the envs over their time limit before training.")
     mask_actions: bool = _what(True, "Use the env's action mask, if it has one.")
     correct_spaces: bool = _what(True, "Correct the spaces and masks of Navix and EnvPool.")
@@ -150,24 +158,29 @@ def platform_of(options: Options) -> str:
     return options.platform or jax.default_backend()
 
 
-def env_options(options: Options, given: Options | None = None) -> EnvOptions:
+def env_options(
+    options: Options, given: Options | None = None, agent_info: Sequence[str] = ()
+) -> EnvOptions:
     """How a run opens its env.
 
     Args:
         options: All of its flags.
         given: Those that the user has just given. The env refuses arguments that have no effect.
+        agent_info: The agent's `info_keys`.
     """
     return EnvOptions(
         kwargs=options.env_kwargs or {},
         params=options.env_params,
         given_kwargs=tuple(given.env_kwargs or ()) if given else (),
         given_params=given.env_params if given else None,
-        info_keys=tuple(dict.fromkeys(options.log_info)),
+        logged_info=tuple(options.log_info),
+        agent_info=tuple(agent_info),
         agent_index=options.agent_index,
         mask_actions=options.mask_actions,
         action_repeat=options.action_repeat,
         frame_stack=options.frame_stack,
         drop_obs=options.drop_obs,
+        max_items=options.max_items,
         stagger_starts=options.stagger_starts,
         central_critic=options.central_critic,
         teams=options.teams or {},

@@ -26,7 +26,7 @@ from jaxrl_e2e.config.config import Config, hyper_of
 from jaxrl_e2e.config.demonstrations import Logs
 from jaxrl_e2e.config.options import Options, env_options, platform_of
 from jaxrl_e2e.config.stored import METADATA, StoredRun
-from jaxrl_e2e.core import schedules, settings
+from jaxrl_e2e.core import schedules, sets, settings
 from jaxrl_e2e.core.settings import Json, Values
 from jaxrl_e2e.core.spaces import WORLD_KEY
 from jaxrl_e2e.envs import adapters
@@ -179,12 +179,15 @@ def _build(
     values = defaults.layered(base, given.inherited | explicit)
     options, agent = settings.select(Options, values), settings.select(given.agent_class, values)
     source = defaults.require_env(values)
-    env = env or envs.make(source, env_options(options, None if stored else options))
+    env = env or envs.make(
+        source, env_options(options, None if stored else options, agent.info_keys)
+    )
     env_params = dict(env.given_params)
     if stored:
         resume.check_env_params(stored, settings.to_json(env_params))
     else:
         env.check_masks()
+        _check_max_items(options, env)
     if adapters.is_live(options.env):
         options, agent = _for_live_env(options, agent, explicit, env.envs_per_simulator)
     if not stored:
@@ -243,6 +246,13 @@ def _build(
     )
     _check_limits(config)
     return config
+
+
+def _check_max_items(options: Options, env: StandardEnv) -> None:
+    if options.max_items and options.max_items not in sets.sizes(env.frame_space):
+        raise UsageError(
+            "--max_items needs a Gymnasium Sequence in the observation. An rl.Set has its own."
+        )
 
 
 def _unusual(inherited: Values, preset: Values, cls: type[Agent]) -> Json:

@@ -9,7 +9,7 @@ from typing import NamedTuple, Self
 from jaxrl_e2e.config import trust
 from jaxrl_e2e.config.options import PER_INVOCATION, Options
 from jaxrl_e2e.config.sources import SourceFiles
-from jaxrl_e2e.core import settings, spaces
+from jaxrl_e2e.core import conversion, settings, spaces
 from jaxrl_e2e.core.settings import Json
 from jaxrl_e2e.core.types import SOLE_TEAM
 from jaxrl_e2e.system.errors import UsageError, refuse_unknown
@@ -44,9 +44,9 @@ class TeamSpaces(NamedTuple):
     @classmethod
     def of(cls, stored: Json) -> Self:
         return cls(
-            observation=spaces.from_json(stored["observation"]),
-            frame=spaces.from_json(stored["frame" if "frame" in stored else "observation"]),
-            action=spaces.convert_action(spaces.from_json(stored["action"])),
+            observation=conversion.from_json(stored["observation"]),
+            frame=conversion.from_json(stored["frame" if "frame" in stored else "observation"]),
+            action=conversion.convert_action(conversion.from_json(stored["action"])),
             is_masked=stored["masked"],
             has_turns="turns" in stored,
             as_json=stored,
@@ -113,6 +113,10 @@ class StoredRun:
         """Its flags that are not the agent's, checked. Those of one invocation have defaults."""
         kept = {name: x for name, x in self.flags.items() if name not in PER_INVOCATION}
         return settings.make(Options, kept)
+
+    @property
+    def has_cost_limit(self) -> bool:
+        return self.base_agent == "ppo" and self.flags.get("cost_limit") is not None
 
     @property
     def scored_team(self) -> str:

@@ -2,7 +2,7 @@
 
 from typing import Literal, NamedTuple
 
-from jaxrl_e2e.core import spaces
+from jaxrl_e2e.core import sets, spaces
 from jaxrl_e2e.core.program_env import ProgramEnv
 from jaxrl_e2e.core.settings import Values
 from jaxrl_e2e.networks import images, torsos
@@ -18,7 +18,7 @@ class Task(NamedTuple):
     Attributes:
         sees: "vector" if the observation has no image; "planes" for small images of only 0 and 1;
             "grid" for other small images; "pixels" for large ones.
-        inputs: The numbers in an observation.
+        inputs: The numbers in an observation, with those of one item for each set.
         controls: The real numbers in an action.
         time_limit: The env's, if it states one.
         is_hosted: Whether the env steps on the host, where a step costs far more.
@@ -40,7 +40,7 @@ class Task(NamedTuple):
         box = actions.box if isinstance(actions, spaces.Composite) else actions
         return cls(
             sees=_kind_of(env.observation_space),
-            inputs=spaces.size(env.observation_space),
+            inputs=sum(sets.one_item(part).size for part in spaces.leaves(env.observation_space)),
             controls=box.size if isinstance(box, spaces.Box) else 0,
             time_limit=env.time_limit,
             is_hosted=env.is_hosted,

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxrl_e2e.core import spaces
+from jaxrl_e2e.core import conversion, spaces
 from jaxrl_e2e.core.settings import Json
 from jaxrl_e2e.core.spaces import AnyArray, Nest
 
@@ -23,7 +23,7 @@ class AgentSpaces(NamedTuple):
     is_masked: bool
 
     def to_json(self) -> list[Json]:
-        return [spaces.to_json(self.observation), spaces.to_json(self.action)]
+        return [conversion.to_json(self.observation), conversion.to_json(self.action)]
 
 
 class Padding:

@@ -2,10 +2,11 @@
 
 import abc
 from collections.abc import Callable, Mapping
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 from jaxrl_e2e.core import schedules
 from jaxrl_e2e.core.goals import Goals
+from jaxrl_e2e.core.info import COST
 from jaxrl_e2e.core.types import SOLE_TEAM, Array, Env, EnvState, Observation, TimeStep
 from jaxrl_e2e.system import signals
 
@@ -67,6 +68,19 @@ class Host:
         return False
 
 
+class EnvModel(NamedTuple):
+    """An env as a tree search steps it.
+
+    Attributes:
+        step: As `ProgramEnv.step`, with all its randomness from the keys. What follows the end of
+            an episode is undefined.
+        is_random: Whether it reads those keys.
+    """
+
+    step: Callable[[EnvState, Array, Array], tuple[EnvState, TimeStep]]
+    is_random: bool
+
+
 class ProgramEnv(Env):
     """An env as the program runs it. The defaults are those of one with one team, on the device.
 
@@ -78,6 +92,7 @@ class ProgramEnv(Env):
         staggers_starts: Whether training spreads the envs over their time limit.
         has_waits: Whether its timesteps have `waiting`.
         envs_per_simulator: How many envs can only be stepped together.
+        agent_info: Those of the `info_keys` that the agent asks for.
         frame_stack: How many frames `stack_frames` keeps.
         scored_team: The team whose returns are the run's.
     """
@@ -89,8 +104,13 @@ class ProgramEnv(Env):
     staggers_starts: bool = False
     has_waits: bool = False
     envs_per_simulator: int = 1
+    agent_info: tuple[str, ...] = ()
     frame_stack: int = 1
     scored_team: str = SOLE_TEAM
+
+    @property
+    def counts_cost(self) -> bool:
+        return COST in self.agent_info
 
     @abc.abstractmethod
     def reset(
@@ -121,6 +141,10 @@ class ProgramEnv(Env):
 
     def goals(self) -> Goals:
         """For hindsight replay. It raises `UsageError` if the env cannot serve that."""
+        raise NotImplementedError
+
+    def as_model(self) -> EnvModel:
+        """For a tree search. It raises `UsageError` if the env cannot serve that."""
         raise NotImplementedError
 
     # ---- Teams

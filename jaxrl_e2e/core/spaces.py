@@ -1,18 +1,19 @@
 """What observations and actions look like. NumPy only, since env workers import this.
 
 A space is a `Box` or a `Discrete`, or dicts and tuples of them. As an action space, such a nest
-becomes one `Composite`.
+becomes one `Composite`. A set is a dict too, whose leaves are `in_set`: their first axis counts its
+items.
 """
 
 import itertools
 import math
+import re
 from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any, TypeAlias
 
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
-from jaxrl_e2e.core.settings import Json
 from jaxrl_e2e.system.errors import UsageError, refuse_unknown
 
 Leaf: TypeAlias = "Box | Discrete"
@@ -21,6 +22,7 @@ Space: TypeAlias = "Leaf | dict[Any, Space] | tuple[Space, ...]"
 Nest: TypeAlias = Any  # Values in the structure of a space.
 AnyArray: TypeAlias = Any  # A NumPy or a JAX array.
 MASK_KEY = "action_mask"
+ITEMS, PRESENT = "items", "present"  # The parts of a set.
 WORLD_KEY = "world_state"  # The part of an observation that is for a central critic.
 OUTSIDE_SPACE = (
     "The network cannot tell such values apart. Correct the env, or widen its observation_space."
@@ -36,6 +38,8 @@ class Box:
         shape: Default: the bounds' shape.
         dtype: What the env gives or takes. It is stored as uint8 or float32.
     """
+
+    in_set = False
 
     def __init__(
         self,
@@ -80,7 +84,7 @@ class Discrete:
         dtype: What the env gives or takes.
     """
 
-    stored_dtype = np.dtype("int32")
+    stored_dtype, in_set = np.dtype("int32"), False
 
     def __init__(self, n: ArrayLike, start: ArrayLike = 0, dtype: DTypeLike = "int32"):
         self.n = np.asarray(n, np.int64)
@@ -181,10 +185,17 @@ def _brief(values: np.ndarray | np.floating) -> str:
 
 
 def map_leaves(
-    f: Callable[..., object], space: Space, *values: Nest, path: str = "observation"
+    f: Callable[..., object],
+    space: Space,
+    *values: Nest,
+    path: str = "observation",
+    whole_sets: bool = False,
 ) -> Nest:
-    """Apply `f(path, leaf space, *leaf values)`. Values may be mappings, sequences or records."""
-    if not isinstance(space, dict | tuple):
+    """Apply `f(path, leaf space, *leaf values)`. Values may be mappings, sequences or records.
+
+    With `whole_sets`, a set counts as one leaf.
+    """
+    if not isinstance(space, dict | tuple) or (whole_sets and is_set(space)):
         return f(path, space, *values)
 
     def part(value: Nest, key: str | int) -> Nest:
@@ -196,10 +207,25 @@ def map_leaves(
             raise UsageError(f"{path} has no part {key!r}, which its space declares.") from None
 
     parts = {
-        key: map_leaves(f, space[key], *(part(v, key) for v in values), path=f"{path}[{key!r}]")
+        key: map_leaves(
+            f,
+            space[key],
+            *(part(v, key) for v in values),
+            path=f"{path}[{key!r}]",
+            whole_sets=whole_sets,
+        )
         for key in (sorted(space) if isinstance(space, dict) else range(len(space)))
     }
     return parts if isinstance(space, dict) else tuple(parts.values())
+
+
+def is_set(space: object) -> bool:
+    return isinstance(space, dict) and getattr(space.get(PRESENT), "in_set", False)
+
+
+def dotted(path: str) -> str:
+    """A path as files and tensors name it: `observation.goal.0`."""
+    return re.sub(r"\['?(.*?)'?\]", r".\1", path)
 
 
 def leaves(space: Space) -> list[Leaf]:
@@ -237,7 +263,7 @@ def part_names(space: object) -> list[str]:
     """The keys of an observation as flags name them: `goal`, and for nested ones `goal.0`."""
     return [
         name
-        for key, part in parts_of(space).items()
+        for key, part in ({} if is_set(space) else parts_of(space)).items()
         for name in (str(key), *(f"{key}.{inner}" for inner in part_names(part)))
     ]
 
@@ -269,20 +295,34 @@ def check_parts(flag: str, space: object, names: Collection[str]) -> None:
 
 
 def stacked(space: Space, depth: int) -> Space:
-    """The space of the latest observations, oldest first. Vectors are joined end to end."""
+    """The space of several observations. Vectors, and the items of sets, are joined end to end."""
 
     def stack(path: str, part: Leaf) -> Leaf:
-        join = np.concatenate if len(part.shape) in (1, 4) else np.stack
-        if isinstance(part, Discrete):
-            return Discrete(join([part.n] * depth), join([part.start] * depth), part.dtype)
-        return Box(join([part.low] * depth), join([part.high] * depth), dtype=part.dtype)
+        join = np.concatenate if len(part.shape) in (1, 4) or part.in_set else np.stack
+        return reshaped(part, lambda bound: join([bound] * depth), part.in_set)
 
     return map_leaves(stack, space) if depth > 1 else space
 
 
+def reshaped(part: Leaf, change: Callable[[np.ndarray], np.ndarray], in_set: bool) -> Leaf:
+    """A leaf of the same kind, with `change` applied to the arrays of its bounds."""
+    changed: Leaf
+    if isinstance(part, Discrete):
+        changed = Discrete(change(part.n), change(part.start), part.dtype)
+    else:
+        changed = Box(change(part.low), change(part.high), dtype=part.dtype)
+    changed.in_set = in_set
+    return changed
+
+
+def has_named_parts(observation: Nest) -> bool:
+    """Whether an observation, or its space, is a dict other than a set."""
+    return isinstance(observation, Mapping) and not {ITEMS, PRESENT} <= observation.keys()
+
+
 def with_world_state(observation: Nest, world: Nest) -> Nest:
     """An observation, or its space, with one more part."""
-    parts = observation if isinstance(observation, Mapping) else {"observation": observation}
+    parts = observation if has_named_parts(observation) else {"observation": observation}
     return {**parts, WORLD_KEY: world}
 
 
@@ -313,76 +353,3 @@ def cast_action(space: ActionSpace, action: ArrayLike) -> np.ndarray:
     action = np.nan_to_num(np.asarray(action, np.float64))
     action = action if space.dtype.kind == "f" else np.rint(action)
     return np.asarray(np.clip(action, space.low, space.high), space.dtype)
-
-
-def convert_action(space: object) -> ActionSpace:
-    """Our action space for one of Gymnasium's or gymnax's."""
-    if isinstance(space, Composite):
-        return space
-    converted = convert(space, "action")
-    if not leaves(converted):
-        raise UsageError("The action space is empty. Give the env at least one action.")
-    return Composite(converted) if isinstance(converted, dict | tuple) else converted
-
-
-def convert_observation(space: object, dropped: Collection[str] = ()) -> Space:
-    """Our observation space for another library's, without its mask and the parts to drop."""
-    check_parts("drop_obs", space, dropped)
-    return without_mask(convert(without(space, dropped)))
-
-
-def convert(space: Any, role: str = "observation", path: tuple[str, ...] = ()) -> Space:
-    """Our space for one of Gymnasium's or gymnax's, whose classes share their names."""
-    kinds = {cls.__name__ for cls in type(space).__mro__}
-    if isinstance(space, Box | Discrete):
-        return space
-    if "Box" in kinds:
-        return Box(space.low, space.high, np.atleast_1d(space.shape).tolist(), space.dtype)
-    if kinds & {"Discrete", "MultiDiscrete"}:
-        n = space.n if "Discrete" in kinds else space.nvec
-        return Discrete(n, getattr(space, "start", 0), space.dtype)
-    if "MultiBinary" in kinds:
-        if role == "action":
-            return Discrete(np.full(space.shape, 2), dtype=space.dtype)
-        return Box(0, 1, space.shape, "uint8")
-    if kinds & {"Dict", "dict"}:
-        return {key: convert(x, role, (*path, str(key))) for key, x in parts_of(space).items()}
-    if kinds & {"Tuple", "tuple"}:
-        return tuple(convert(x, role, (*path, str(i))) for i, x in parts_of(space).items())
-    drop = (
-        f" Or leave that part out, with --drop_obs={'.'.join(path)}."
-        if path and role == "observation"
-        else ""
-    )
-    raise UsageError(
-        f"The {role} space {type(space).__name__} is not supported. Wrap the env so that it uses "
-        f"Box, Discrete, MultiDiscrete or MultiBinary, and dicts and tuples of them.{drop}"
-    )
-
-
-def to_json(space: "Space | Composite", order: Callable[..., list[Any]] = sorted) -> Json:
-    """A space as JSON, with keys in this `order`. An action's stay as declared, as in its mask."""
-
-    def compact(values: np.ndarray) -> object:
-        finite = np.nan_to_num(values)  # Strict JSON has no infinity.
-        return (finite.flat[0] if np.unique(finite).size == 1 else finite).tolist()
-
-    if isinstance(space, Composite):
-        return to_json(space.parts, list)
-    if isinstance(space, dict):  # As pairs, because keys need not be text.
-        return {"dict": [[key, to_json(space[key], order)] for key in order(space)]}
-    if isinstance(space, tuple):
-        return {"tuple": [to_json(part, order) for part in space]}
-    bounds = {"low": compact(space.low), "high": compact(space.high)}
-    kind = "box" if isinstance(space, Box) else "discrete"
-    return {kind: {**bounds, "shape": list(space.shape), "dtype": space.dtype.name}}
-
-
-def from_json(stored: Json) -> Space:
-    ((kind, body),) = stored.items()
-    if kind == "dict":
-        return {key: from_json(part) for key, part in body}
-    if kind == "tuple":
-        return tuple(map(from_json, body))
-    box = Box(**body)
-    return box if kind == "box" else Discrete(box.high - box.low + 1, box.low, box.dtype)

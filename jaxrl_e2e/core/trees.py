@@ -13,6 +13,11 @@ def count_of(tree: object) -> int:
     return len(jax.tree.leaves(tree)[0])
 
 
+def is_key(x: Any) -> bool:
+    """Whether an array, or its shape and dtype, is of typed random keys."""
+    return jnp.issubdtype(x.dtype, jax.dtypes.prng_key)
+
+
 def index_tree(tree: _Tree, index: Any) -> _Tree:
     """Index every array."""
     return jax.tree.map(lambda x: x[index], tree)

@@ -59,7 +59,7 @@ class TimeStep(NamedTuple):
         action_mask: [N, action_space.size] True where an action is legal.
         score: [N] The reward to report, where it differs from the one to learn from.
         game_over: [N] The end of the reported episode, where that outlasts a life or an agent.
-        info: Arrays [N] by name, for `--log_info`. NaN where a step has no value.
+        info: Arrays [N] by name, for `Env.info_keys`. NaN where a step has no value.
         player: [N] In a zero-sum game of turns, who moves next: 0 for the one who moved first, or
             1. The observation is that player's, and the reward that of the one who has just moved.
         waiting: [N] Where agents decide at different steps: the result of this slot's last action
@@ -102,7 +102,7 @@ class Env(abc.ABC):
         time_limit: The most steps of an episode. A `DeviceEnv` is truncated there.
         frame_rate: Steps per second in a video.
         stack_depth: How many frames an observation holds, if a step replaces only the oldest.
-        info_keys: Set by `--log_info`: the keys that `TimeStep.info` must hold.
+        info_keys: What `TimeStep.info` must hold, for `--log_info` and the agent. Set for you.
     """
 
     observation_space: Space
@@ -201,13 +201,25 @@ class Prediction(NamedTuple):
     memory: Memory = None
 
 
+class Plan(NamedTuple):
+    """What a tree search has found.
+
+    Attributes:
+        policy: [T, N, ...] Its improved probabilities of the actions, shaped as the logits.
+        value: [T, N] The value of that policy, in the network's units.
+    """
+
+    policy: Array
+    value: Array
+
+
 class Trajectory(NamedTuple):
     """One member's rollout. Row t is a decision and what came of it.
 
     Attributes:
         inputs: [T, N, ...] What the policy saw.
         action: [T, N, ...] As the head sampled it, before it was scaled for the env.
-        record: [T, N, ...] Whatever `Agent.act` kept for learning.
+        record: [T, N, ...] Whatever `Agent.act` kept for learning, or after a search, its `Plan`.
         reward: [T, N] For the action, not scaled. 0 in rows that are not valid. In `prepare` and
             `update_state`, rewards far from zero are less the normaliser's offset.
         terminated: [T, N] The step ended its episode, with no bootstrap.
@@ -216,6 +228,8 @@ class Trajectory(NamedTuple):
         final: [1, N, ...] The inputs that follow the last row.
         sign: [T, N] In a game of turns, -1 where the move passed to the opponent, and else 1.
         truncated: [T, N] The step cut its episode short. The next row has the final observation.
+        info: [T, N] By name, the entries of the step's info that `Agent.info_keys` asks for. 0 in
+            rows that are not valid, and NaN where a host env left one out.
     """
 
     inputs: Inputs
@@ -227,6 +241,7 @@ class Trajectory(NamedTuple):
     final: Inputs
     sign: Array | None = None
     truncated: PerSlot = None
+    info: Any = None
 
     @property
     def inputs_and_final(self) -> Inputs:

@@ -23,6 +23,7 @@ from jaxrl_e2e.core.types import Array, EnvState, Observation
 from jaxrl_e2e.program import faults
 from jaxrl_e2e.program.acting.actors import Actor, PolicyActor
 from jaxrl_e2e.program.acting.blocks import BLOCK, Blocks
+from jaxrl_e2e.program.acting.planner import Planner
 from jaxrl_e2e.program.acting.rollout import Rollout
 from jaxrl_e2e.program.metrics import Outcomes
 from jaxrl_e2e.program.state import Lineup
@@ -39,18 +40,19 @@ class Episodes(NamedTuple):
     lengths: np.ndarray
     cut: np.ndarray  # It had not ended at the limit.
     by_team: np.ndarray  # [members, episodes, teams] In the env's order.
+    costs: np.ndarray  # The scored team's mean, or 0 if the env does not count them.
 
 
 def most_host_envs() -> int:
     return max(4 * resources.usable_cores(), 16)
 
 
-def default_width(env: ProgramEnv) -> int:
-    """How many envs play at once."""
+def default_width(env: ProgramEnv, simulations: int = 0) -> int:
+    """How many envs play at once. A search keeps a copy of each for every simulation."""
     if env.is_hosted:
         return env.envs_per_simulator if env.envs_per_simulator > 1 else most_host_envs()
     inputs = spaces.size(env.observation_space) * env.num_agents
-    return min(max(2**21 // inputs, 16), 4096)
+    return max(min(2**21 // inputs, 4096) // max(simulations // 2, 1), 16)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -61,6 +63,7 @@ class Rules:
         greedy: Whether to take the likeliest action in place of a sample.
         max_steps: The step at which an episode is cut.
         width: The most envs that play at once.
+        simulations: Of a tree search for each of the members' moves. An opponent has none.
         platform: On which they play.
         compiler_options: For XLA.
         on_progress: Is told how many more episodes are over.
@@ -70,6 +73,7 @@ class Rules:
     greedy: bool
     max_steps: int
     width: int
+    simulations: int = 0
     platform: str = "cpu"
     compiler_options: CompilerOptions | None = None
     on_progress: Callable[[int], object] = lambda count: None
@@ -95,6 +99,8 @@ class Player:
 
     def __init__(self, env: ProgramEnv, teams: Mapping[str, Team], rules: Rules):
         self._env, self._teams, self._rules = env, teams, rules
+        if rules.simulations:
+            env.as_model()
         self._blocks = Blocks(
             env, self._actors, self._summarize, rules.compiler_options, bool(rules.watch)
         )
@@ -111,6 +117,7 @@ class Player:
             lengths=np.zeros(shape, np.int64),
             cut=np.zeros(shape, bool),
             by_team=np.zeros((*shape, len(self._env.teams))),
+            costs=np.zeros(shape),
         )
         for first in range(0, count, group):
             chosen = np.minimum(np.arange(first, first + group), count - 1)
@@ -131,13 +138,15 @@ class Player:
     def _wave(self, lineup: Lineup, env_index: np.ndarray) -> Episodes:
         shape, limit = (len(lineup.seed), len(env_index)), self._rules.max_steps
         returns, lengths = np.zeros((*shape, len(self._env.teams))), np.zeros(shape, np.int64)
-        running = np.ones(shape, bool)
+        running, costs = np.ones(shape, bool), np.zeros(shape)
+        scored = list(self._env.teams).index(self._env.scored_team)
         blocks = itertools.islice(self._blocks.play(lineup, env_index), math.ceil(limit / BLOCK))
         for number, block in enumerate(blocks):
             if self._rules.watch:
                 self._rules.watch(block.env_states, block.observations)
             teams = jax.tree.map(lambda x: x.reshape(shape[0], BLOCK, shape[1], -1), block.outcomes)
             score = np.stack([team.score.mean(-1, np.float64) for team in teams], -1)
+            cost = teams[scored].cost
             stepped = np.any([team.stepped.any(-1) for team in teams], 0)
             ended = np.all([team.game_over.all(-1) for team in teams], 0)
             found = [
@@ -147,17 +156,22 @@ class Player:
                 if fault := next((name for name, x in found if x[:, step][running].any()), None):
                     raise faults.error(fault, self._env)
                 returns += np.where(running[..., None], score[:, step], 0)
+                costs += 0 if cost is None else np.where(running, cost[:, step].mean(-1), 0)
                 lengths += running & stepped[:, step]
                 running &= ~ended[:, step]
             if not running.any():
                 break
-        scored = returns[..., list(self._env.teams).index(self._env.scored_team)]
-        return Episodes(scored, lengths, running, returns)
+        return Episodes(returns[..., scored], lengths, running, returns, costs)
 
     def _actors(self, lineup: Lineup, env_index: Array) -> Mapping[str, Actor]:
-        return self._policies(self._teams, lineup, len(env_index))
+        policies = self._policies(self._teams, lineup, len(env_index))
+        if not (simulations := self._rules.simulations):
+            return policies
+        return {name: Planner(x, self._env, simulations) for name, x in policies.items()}
 
-    def _policies(self, teams: Mapping[str, Team], lineup: Lineup, envs: int) -> dict[str, Actor]:
+    def _policies(
+        self, teams: Mapping[str, Team], lineup: Lineup, envs: int
+    ) -> dict[str, PolicyActor]:
         in_turn = backend.tuning_for(self._rules.platform).evaluates_in_turn(envs)
         return {
             name: PolicyActor(

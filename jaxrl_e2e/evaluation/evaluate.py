@@ -8,11 +8,13 @@ import os
 import shutil
 import sys
 from pathlib import Path
+from typing import Any
 
 import jax
 import numpy as np
 import tqdm
 
+from jaxrl_e2e.agents.base import MOST_SIMULATIONS
 from jaxrl_e2e.backend import devices
 from jaxrl_e2e.config import sources
 from jaxrl_e2e.config.options import Options
@@ -36,7 +38,7 @@ from jaxrl_e2e.system.streams import warn
 _flag = functools.partial(setting, group="Evaluation")
 # The flags of a training run that an evaluation also takes, beside the run and the env.
 TRAINING_FLAGS = ["env_kwargs", "env_params", "seed", "platform", "device_ids", "env_workers"]
-TRAINING_FLAGS += ["env_timeout", "trust_code", "team", "env_python"]
+TRAINING_FLAGS += ["env_timeout", "trust_code", "team", "env_python", "max_items"]
 MOST_EPISODES = 10**7  # Of all members together.
 
 
@@ -44,6 +46,12 @@ MOST_EPISODES = 10**7  # Of all members together.
 class Evaluation:
     episodes: int = _flag(100, "Whole episodes per member.", low=1, high=MOST_EPISODES)
     greedy: bool = _flag(False, "Take the likeliest action in place of a sample.")
+    simulations: int = _flag(
+        0,
+        "Choose each move by a tree search of this many steps of the on-device env.",
+        low=0,
+        high=MOST_SIMULATIONS,
+    )
     checkpoint: str = _flag("last", "last, best or a step.")
     member: int | None = _flag(None, "Only this member. Default: all.", low=0)
     against: str | None = _flag(
@@ -116,7 +124,20 @@ def play(run: trained.Trained, options: Options, flags: Evaluation, device: jax.
         chosen = chosen[[weights.check_member(run.arrays, flags.member)]]
     if len(chosen) * flags.episodes > MOST_EPISODES:
         raise UsageError(f"That makes over {MOST_EPISODES:,} episodes. Lower --episodes.")
+    if flags.simulations and run.stored.has_cost_limit:
+        raise UsageError(
+            "A tree search seeks reward alone, so it would break this run's --cost_limit. Leave "
+            "out --simulations."
+        )
     source, env_options = env_of(run, options)
+    run = trained.with_code(run, device.platform) if flags.simulations else run
+    rules = episodes.Rules(
+        greedy=flags.greedy,
+        max_steps=flags.max_episode_steps,
+        width=1,
+        simulations=flags.simulations,
+        platform=device.platform,
+    )
     against = flags.against or (matches.RANDOM if run.spaces.has_turns else None)
     lineup, opponents = index_tree(run.lineup, chosen), None
     if against not in (None, matches.RANDOM):
@@ -125,25 +146,24 @@ def play(run: trained.Trained, options: Options, flags: Evaluation, device: jax.
     if video_path:
         with contextlib.closing(open_env(run, source, env_options, renders=True)) as env:
             steps = min(flags.video_steps, flags.max_episode_steps)
-            video.record(env, run, int(chosen[0]), flags.greedy, options.seed, steps, video_path)
+            shorter = dataclasses.replace(rules, max_steps=steps)
+            video.record(env, run, int(chosen[0]), shorter, options.seed, video_path)
 
     with contextlib.closing(open_env(run, source, env_options)) as env:
         is_stored = options.env is None and isinstance(source, str)
         now = sources.files_of({"env": source}, {}) if is_stored else {}
         if edited := sources.edited(run.stored.source_files, now):
             warn(f"The env has changed since the run last started, in {' and '.join(edited)}.")
-        width, total = flags.num_envs or episodes.default_width(env), len(chosen) * flags.episodes
+        width = flags.num_envs or episodes.default_width(env, flags.simulations)
         width = env.envs_per_simulator if adapters.is_live(source) else width
         with tqdm.tqdm(
-            total=total, unit="episode", leave=False, disable=None, file=sys.stderr
+            total=len(chosen) * flags.episodes,
+            unit="episode",
+            leave=False,
+            disable=None,
+            file=sys.stderr,
         ) as bar:
-            rules = episodes.Rules(
-                greedy=flags.greedy,
-                max_steps=flags.max_episode_steps,
-                width=width,
-                platform=device.platform,
-                on_progress=bar.update,
-            )
+            rules = dataclasses.replace(rules, width=width, on_progress=bar.update)
             if against:
                 player = matches.MatchPlayer(env, run.all_teams, rules, opponents)
                 results = player.match(lineup, flags.episodes, options.seed, device)
@@ -154,12 +174,14 @@ def play(run: trained.Trained, options: Options, flags: Evaluation, device: jax.
                     lineup, flags.episodes, options.seed, device
                 )
                 extras = {"teams": _by_team(env, played.by_team.mean(1))} if run.team else {}
+                extras |= _costs(played.costs) if env.counts_cost else {}
     result = {"format": FORMAT, "env": envs.full_name(source), "seed": options.seed}
     kwargs = {key: x for key, x in env_options.kwargs.items() if key not in env.replaced_kwargs}
     result |= redaction.redact({"env_kwargs": kwargs, "env_params": dict(env.given_params)})
     result |= {"checkpoint": flags.checkpoint, "episodes": played.returns.shape[1]}
     result |= {"greedy": flags.greedy, "max_episode_steps": flags.max_episode_steps}
     result |= {"against": against} if against else {}
+    result |= {"simulations": flags.simulations} if flags.simulations else {}
     if cut := int(played.cut.sum()):
         limit = flags.max_episode_steps
         warn(f"{cut} episodes were cut at --max_episode_steps={limit}. Their returns so far count.")
@@ -184,6 +206,14 @@ def _opponent(
         )
     number = weights.check_member(other.arrays, member)
     return other.all_teams, index_tree(other.lineup, [number] * count)
+
+
+def _costs(costs: np.ndarray) -> dict[str, list[Any]]:
+    return {
+        "mean_cost": list(costs.mean(1)),
+        "cost_interval": list(map(statistics.mean_interval, costs)),
+        "costs": list(costs),
+    }
 
 
 def _by_team(env: StandardEnv, returns: np.ndarray) -> list[Json]:
@@ -220,7 +250,7 @@ def _scores(
             "cut": np.flatnonzero(cut),
         }
         | {name: values[i] for name, values in extras.items()}
-        for i, (member, returns, lengths, cut, _) in enumerate(
+        for i, (member, returns, lengths, cut, *_) in enumerate(
             zip(chosen.tolist(), *played, strict=True)
         )
     ]
@@ -228,42 +258,41 @@ def _scores(
     return {"iqm": middle, "interval": bounds, "members": members}
 
 
-def _game_cells(member: Json) -> dict[str, object]:
+def _span(bounds: list[float]) -> str:
+    return " to ".join(map(number, bounds)) if np.isfinite(bounds).all() else "-"
+
+
+def _further_cells(member: Json) -> dict[str, object]:
     cells: Json = {name: member[name] for name in ("wins", "draws", "losses") if name in member}
+    if "costs" in member:
+        cells["mean cost"] = number(member["mean_cost"])
+        cells["its 95% interval"] = _span(member["cost_interval"])
     for key, prefix in {"teams": "as", "opponent_teams": "opponent as"}.items():
         cells |= {f"{prefix} {team}": number(x) for team, x in member.get(key, {}).items()}
     return cells
 
 
 def _show(result: Json, out: Path) -> None:
-    def span(bounds: list[float]) -> str:
-        return " to ".join(map(number, bounds)) if np.isfinite(bounds).all() else "-"
-
     members, mode = result["members"], "greedy" if result["greedy"] else "sampled"
     against = f", against {result['against']} in both seats" if "against" in result else ""
-    game_cells = list(map(_game_cells, members))
-    print(f"{result['episodes']} {mode} episodes per member on {result['env']}{against}\n")
+    search = f", with {result['simulations']} simulations a move" if "simulations" in result else ""
+    further = list(map(_further_cells, members))
+    print(f"{result['episodes']} {mode} episodes per member on {result['env']}{search}{against}\n")
     rows = [
         [
             f"{m['member']}{'' if m['status'] == 'ok' else ' (diverged)'}",
             f"{m['step']:,}",
             number(m["mean"]),
         ]
-        + [span(m["interval"]), number(m["lengths"].mean()), len(m["cut"]), *cells.values()]
-        for m, cells in zip(members, game_cells, strict=True)
+        + [_span(m["interval"]), *cells.values(), number(m["lengths"].mean()), len(m["cut"])]
+        for m, cells in zip(members, further, strict=True)
     ]
-    print(
-        table(
-            [
-                ["member", "step", "mean return", "95% interval", "length", "cut", *game_cells[0]],
-                *rows[:32],
-            ]
-        )
-    )
+    header = ["member", "step", "mean return", "95% interval", *further[0], "length", "cut"]
+    print(table([header, *rows[:32]]))
     if len(rows) > 32:
         print(f"... and {len(rows) - 32} more")
     if len(rows) > 1:
-        interval = span(result["interval"])
+        interval = _span(result["interval"])
         interval = "too few for an interval" if interval == "-" else f"95% interval {interval}"
         print(f"\nIQM of {len(rows)} members: {number(result['iqm'])} ({interval})")
     if not np.isfinite(result["iqm"]):

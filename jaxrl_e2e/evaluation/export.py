@@ -2,7 +2,6 @@
 
 import dataclasses
 import json
-import re
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -12,7 +11,7 @@ import numpy as np
 
 from jaxrl_e2e import backend
 from jaxrl_e2e.config.stored import StoredRun
-from jaxrl_e2e.core import masks, spaces
+from jaxrl_e2e.core import masks, sets, spaces
 from jaxrl_e2e.core.settings import setting
 from jaxrl_e2e.core.types import SOLE_TEAM, Array
 from jaxrl_e2e.evaluation import trained
@@ -146,9 +145,7 @@ def _write_onnx(run: trained.Trained, member: int, path: Path) -> str:
 
 def _tensor_names(space: Any, whole: str) -> Any:
     """`observation`, or for its parts such names as `observation.goal.0`."""
-    return spaces.map_leaves(
-        lambda path, _: re.sub(r"\['?(.*?)'?\]", r".\1", path), space, path=whole
-    )
+    return spaces.map_leaves(lambda path, _: spaces.dotted(path), space, path=whole)
 
 
 def _check(
@@ -167,7 +164,8 @@ def _check(
         low, high = np.where(part.bounded, part.low, -1), np.where(part.bounded, part.high, 1)
         x = random.uniform(low, high, shape)
         if scaler := model.scalers.get(path):
-            shift, scale = (np.reshape(y, (-1, *part.shape))[-1] for y in scaler[:2])  # Of a stack.
+            newest = -1, *sets.one_item(part).shape  # Of a stack of frames.
+            shift, scale = (np.reshape(y, newest)[-1] for y in scaler[:2])
             x = np.clip(shift + random.normal(size=shape) / scale, part.low, part.high)
         return (np.rint(x) if part.stored_dtype.kind == "u" else x).astype(part.stored_dtype)
 

@@ -60,6 +60,13 @@ class _Match(Actor):
     our_seat: Array
     team_number: int
 
+    @property
+    def plans(self) -> bool:
+        return self.ours.plans or self.theirs.plans
+
+    def by_seat(self) -> Actor:
+        return dataclasses.replace(self, ours=self.ours.by_seat(), theirs=self.theirs.by_seat())
+
     def start(self, timestep: TimeStep) -> ActorState:
         memory = self.ours.start(timestep).memory, self.theirs.start(timestep).memory
         return ActorState(timestep, memory)
@@ -112,7 +119,7 @@ class MatchPlayer(Player):
         return Results(played, sides[:, game, game % 2], sides[:, game, 1 - game % 2])
 
     def _actors(self, lineup: Lineup, env_index: Array) -> dict[str, Actor]:
-        ours = self._policies(self._teams, lineup, len(env_index))
+        ours = super()._actors(lineup, env_index)
         theirs: Mapping[str, Actor] = {
             name: RandomActor(team.model.head, team.seed(lineup.seed))
             for name, team in self._teams.items()

@@ -175,6 +175,9 @@ class Graph:
         most = self.op("ReduceMax", self.cast(x, np.int32), self.sizes(axes), keepdims=0)
         return self.cast(most, bool)
 
+    def _cumsum(self, x: str, axis: int, reverse: bool, **_: object) -> str:
+        return self.op("CumSum", x, self.constant(axis, np.int64), reverse=int(reverse))
+
     def _argmax(self, x: str, axes: Ints, out: Shape, **_: object) -> str:
         return self.cast(self.op("ArgMax", x, axis=axes[0], keepdims=0), out.dtype)
 

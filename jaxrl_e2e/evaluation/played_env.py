@@ -5,7 +5,8 @@ import dataclasses
 from jaxrl_e2e.config import resume
 from jaxrl_e2e.config.options import Options, env_options
 from jaxrl_e2e.config.stored import TeamSpaces
-from jaxrl_e2e.core import settings, spaces
+from jaxrl_e2e.core import conversion, sets, settings, spaces
+from jaxrl_e2e.core.info import COST
 from jaxrl_e2e.envs import registry as envs
 from jaxrl_e2e.envs.options import EnvOptions
 from jaxrl_e2e.envs.suites import foreign
@@ -52,6 +53,7 @@ def env_of(run: Trained, given: Options) -> tuple[object, EnvOptions]:
         env_kwargs=(stored.env_kwargs or {}) | kwargs,
         env_params=params,
         env_python=given.env_python or stored.env_python,
+        max_items=given.max_items or stored.max_items,
         env_workers=given.env_workers,
         env_timeout=given.env_timeout,
         platform=given.platform,
@@ -65,7 +67,8 @@ def env_of(run: Trained, given: Options) -> tuple[object, EnvOptions]:
     # Past the indices of a run that may still be training, and of its own evaluations.
     first = len(run.members.seed) * run.stored.flags["num_envs"]
     first += episodes.most_host_envs() if stored.eval_every or run.spaces.has_turns else 0
-    return source, dataclasses.replace(env_options(options, given), first_index=first)
+    asked = [COST] if run.stored.has_cost_limit else []
+    return source, dataclasses.replace(env_options(options, given, asked), first_index=first)
 
 
 def open_env(
@@ -91,28 +94,31 @@ def open_env(
         then, now = (", ".join(x) or "one" for x in (run.stored.teams, teams))
         raise UsageError(f"The run's teams were {then}, but {name} now has {now}.")
     for team, trained_on in run.stored.teams.items():
-        _check_spaces(trained_on, teams[team], name)
+        _check_spaces(trained_on, teams[team], name, run.everyone[team].takes_any_set)
         teams[team].order_masks_for(trained_on.action)
     return env
 
 
-def _check_spaces(trained_on: TeamSpaces, env: StandardEnv, name: str) -> None:
+def _check_spaces(trained_on: TeamSpaces, env: StandardEnv, name: str, takes_any_set: bool) -> None:
+    def layout(_: str, part: spaces.Leaf) -> object:
+        return part.in_set, _layout(sets.one_item(part) if takes_any_set else part)
+
     pairs = {
         "observation": (trained_on.frame, env.frame_space),
         "action": (
-            spaces.from_json(trained_on.as_json["action"]),
-            spaces.from_json(spaces.to_json(env.action_space)),
+            conversion.from_json(trained_on.as_json["action"]),
+            conversion.from_json(conversion.to_json(env.action_space)),
         ),
     }
     for role, (then, now) in pairs.items():
-        if spaces.map_leaves(_layout, then) != spaces.map_leaves(_layout, now):
+        if spaces.map_leaves(layout, then) != spaces.map_leaves(layout, now):
             raise UsageError(
                 f"The policy was trained on the {role} space {then}, but {name} now has {now}. "
                 "Use an env, and --env_kwargs, that keep its shapes."
             )
 
 
-def _layout(path: str, part: spaces.Leaf) -> tuple[object, ...]:
+def _layout(part: spaces.Leaf) -> tuple[object, ...]:
     """What a network depends on. A box's bounds may change."""
     values = (part.n.tolist(), part.start.tolist()) if isinstance(part, spaces.Discrete) else ()
     return part.shape, part.stored_dtype, *values

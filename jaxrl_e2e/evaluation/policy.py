@@ -5,6 +5,7 @@ import operator
 import os
 from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -12,12 +13,11 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from jaxrl_e2e.backend import devices
-from jaxrl_e2e.core import masks, spaces
+from jaxrl_e2e.core import masks, sets, spaces
 from jaxrl_e2e.core.types import ActionMask, Array, EnvAction, Memory, Observation, Params
 from jaxrl_e2e.evaluation import export, trained
 from jaxrl_e2e.evaluation.acting import Acting, PolicyInput
 from jaxrl_e2e.storage.array_names import named
-from jaxrl_e2e.storage.stored_policy import StoredModel
 from jaxrl_e2e.system.errors import UsageError
 from jaxrl_e2e.system.streams import warn
 
@@ -137,12 +137,8 @@ class Policy:
 
     @functools.cached_property
     def _with_code(self) -> Acting:
-        if not isinstance(self._acting.model, StoredModel):
-            return self._acting
-        run = self._run
         with jax.ensure_compile_time_eval():
-            real = trained.from_code(run.stored, run.team, run.arrays, run.code, "cpu")
-            return Acting.of(real, self._member)
+            return Acting.of(trained.with_code(self._run, "cpu"), self._member)
 
     def act(
         self,
@@ -271,7 +267,7 @@ class Policy:
         env_space = frame["observation"] if flags["agent_index"] else frame
         wrapper_keys = {"observation", spaces.WORLD_KEY}
         is_wrapped = isinstance(env_space, dict) and env_space.keys() == wrapper_keys
-        if is_wrapped and not isinstance(obs, Mapping):  # As by `spaces.with_world_state`.
+        if is_wrapped and not spaces.has_named_parts(obs):  # As by `spaces.with_world_state`.
             obs = {"observation": obs}
         if flags["agent_index"]:
             if agent_index is None:
@@ -302,12 +298,16 @@ class Policy:
         space, visible, sizes = self._acting.frame_space, self._acting.actor_space, set()
         if visible is not space and not needs_all:
             assert isinstance(visible, dict)
-            if len(visible) == 1 and (isinstance(obs, list) or hasattr(obs, "ndim")):
+            is_bare = isinstance(obs, list) or hasattr(obs, "ndim") or sets.is_padded(obs)
+            if len(visible) == 1 and is_bare:
                 obs = dict.fromkeys(visible, obs)  # The actor's only part, by itself.
             try:  # A critic's memory goes on where its parts are given.
-                spaces.map_leaves(lambda *_: None, space, obs)
+                spaces.map_leaves(lambda *_: None, space, obs, whole_sets=True)
             except UsageError:
                 space = visible
+
+        if sets.sizes(space):
+            space, obs = self._with_padded_sets(space, obs)
 
         def batch(path: str, part: spaces.Leaf, value: object) -> Array:
             x = _array(value, part.stored_dtype)
@@ -319,10 +319,26 @@ class Policy:
             return x.reshape(-1, *part.shape)
 
         observation = spaces.map_leaves(batch, space, obs)
-        spaces.check_in_range(space, observation)
         if len(sizes) > 1:
             raise UsageError("The parts of the observation differ in their batch size.")
+        if all(isinstance(x, np.ndarray) for x in jax.tree.leaves(observation)):
+            spaces.check_in_range(space, sets.blanked(space, observation))
         return observation, sizes.pop()
+
+    def _with_padded_sets(
+        self, space: spaces.Space, obs: Observation
+    ) -> tuple[spaces.Space, Observation]:
+        """The observation with no lists of items, and the space that has sets of its sizes."""
+        may_grow = self._run.takes_any_set
+        obs = sets.map_sets(functools.partial(sets.padded, may_grow=may_grow), space, obs)
+
+        def resized(_: str, part: Any, value: Observation) -> spaces.Space:
+            if not (may_grow and spaces.is_set(part)):
+                return part
+            item = spaces.map_leaves(lambda _, x: sets.one_item(x), part[spaces.ITEMS])
+            return sets.space_of(item, np.shape(value[spaces.PRESENT])[-1])
+
+        return spaces.map_leaves(resized, space, obs, whole_sets=True), obs
 
     def _mask_of(self, mask: ActionMask, rows: int | None, acts: bool) -> Array:
         space = self._acting.model.head.space

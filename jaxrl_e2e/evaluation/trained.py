@@ -76,6 +76,11 @@ class Trained:
         return self.stored.teams[self.team]
 
     @property
+    def takes_any_set(self) -> bool:
+        """Whether a set may have another size than in training. A user's network may need that."""
+        return not stored_policy.needs_code(self.stored)
+
+    @property
     def everyone(self) -> dict[str, "Trained"]:
         """All of the run's teams, with this one as it is now."""
         return {**self.teams, self.team: self}
@@ -149,6 +154,15 @@ def from_arrays(
         for name in run.teams
     }
     return dataclasses.replace(teams[run.choose_team(team)], teams=teams)
+
+
+def with_code(run: Trained, platform: str) -> Trained:
+    """With the real network. A stored policy function has no logits."""
+    if not isinstance(run.model, StoredModel):
+        return run
+    everyone = run.everyone.items()
+    teams = {name: from_code(x.stored, name, x.arrays, x.code, platform) for name, x in everyone}
+    return dataclasses.replace(teams[run.team], teams=teams)
 
 
 def _load(run: StoredRun, team: str, arrays: weights.Weights, code: Code, platform: str) -> Trained:

@@ -1,5 +1,6 @@
 """One episode as a GIF or an MP4, from the env's renderer or else its image observations."""
 
+import dataclasses
 import math
 import os
 from pathlib import Path
@@ -35,7 +36,7 @@ def check(name: str) -> Path:
 
 
 def record(
-    env: StandardEnv, run: Trained, member: int, greedy: bool, seed: int, steps: int, path: Path
+    env: StandardEnv, run: Trained, member: int, rules: episodes.Rules, seed: int, path: Path
 ) -> None:
     """The member's first episode of an evaluation with this seed."""
     states: list[EnvState] = []
@@ -46,8 +47,7 @@ def record(
         observations.extend(index_tree(seen, (step, 0)) for step in range(BLOCK))
 
     env.host.start_recording()
-    rules = episodes.Rules(greedy=greedy, max_steps=steps, width=1, watch=watch)
-    player = episodes.Player(env, run.all_teams, rules)
+    player = episodes.Player(env, run.all_teams, dataclasses.replace(rules, watch=watch))
     played = player.play(index_tree(run.lineup, [member]), episodes=1, seed=seed)
     length = min(int(played.lengths[0, 0]) + 1, len(states))
     frames = env.frames(states[:length]) or from_observations(env.scored, observations[:length])
@@ -55,7 +55,7 @@ def record(
     write = _write_mp4 if path.suffix.lower() == ".mp4" else _write_gif
     with files.output("video", path) as partial:
         write(frames[:length], rate, partial)
-    ending = f", cut at {steps:,} steps" if played.cut[0, 0] else ""
+    ending = f", cut at {rules.max_steps:,} steps" if played.cut[0, 0] else ""
     who = f"member {member}{' against itself' if env.has_turns else ''}"
     print(f"{path}: {who}, {length} frames, return {played.returns[0, 0]:.6g}{ending}\n")
 

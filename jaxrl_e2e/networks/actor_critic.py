@@ -1,7 +1,7 @@
 """The network of PPO and IMPALA."""
 
 from collections.abc import Sequence
-from typing import cast
+from typing import NamedTuple, cast
 
 import flax.linen as nn
 import jax
@@ -12,6 +12,17 @@ from jaxrl_e2e.core.types import Array, Inputs, Observation, Params, Prediction
 from jaxrl_e2e.networks.heads import Head, linear
 from jaxrl_e2e.networks.torsos import Architecture, Torso
 
+COST_VALUE = "cost_value"  # The group of weights of that head.
+
+
+class PredictionWithCost(NamedTuple):
+    """A `Prediction`, and the discounted cost to come [T, N]."""
+
+    logits: Array
+    value: Array
+    memory: Array | None
+    cost_value: Array
+
 
 class ActorCritic(nn.Module):
     """A policy and a state value, on one torso or on two."""
@@ -19,6 +30,7 @@ class ActorCritic(nn.Module):
     architecture: Architecture
     head: Head
     shared: bool
+    has_cost_value: bool = False
 
     @nn.nowrap
     def initial_memory(self, n: int) -> Array | None:
@@ -26,15 +38,19 @@ class ActorCritic(nn.Module):
         return memory if self.shared or memory is None else jnp.concatenate([memory] * 2, -1)
 
     @nn.compact
-    def __call__(self, inputs: Inputs, needs_value: bool = True) -> Prediction:
+    def __call__(self, inputs: Inputs, needs_value: bool = True) -> Prediction | PredictionWithCost:
         """If the value is not needed the torsos stay apart, so the compiler drops the critic."""
         is_joined = needs_value and self._joins_torsos
         features, memory = (self._joined if is_joined else self._in_turn)(inputs)
-        return Prediction(
+        prediction = Prediction(
             logits=self.head.logits(self, features[0], inputs.action_mask),
             value=linear(self.head.platform, features[-1], 1, 1.0, "value")[..., 0],
             memory=memory,
         )
+        if not self.has_cost_value:
+            return prediction
+        cost_value = linear(self.head.platform, features[-1], 1, 0.1, COST_VALUE)[..., 0]
+        return PredictionWithCost(*prediction, cost_value)
 
     @property
     def _joins_torsos(self) -> bool:

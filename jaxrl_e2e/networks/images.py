@@ -8,7 +8,7 @@ from jaxrl_e2e.core.spaces import AnyArray, Leaf
 
 def image_axes(space: Leaf) -> tuple[int, ...]:
     """The axes of an image's height and width; the others are channels. Empty for other spaces."""
-    if not isinstance(space, spaces.Box) or not 2 <= len(shape := space.shape) <= 4:
+    if not isinstance(space, spaces.Box) or space.in_set or not 2 <= len(shape := space.shape) <= 4:
         return ()
     if len(shape) == 4:  # A stack of colour frames, in any order of axes.
         first = max((1, 2, 0), key=lambda axis: min(shape[axis : axis + 2]))

@@ -4,25 +4,28 @@ import dataclasses
 import functools
 import math
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, NamedTuple
+from contextlib import AbstractContextManager
+from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from jaxrl_e2e.core import spaces
+from jaxrl_e2e.core import sets, spaces
 from jaxrl_e2e.core.types import (
     AgentState,
     Array,
     Clock,
     Inputs,
     Memory,
+    Observation,
     Params,
     Prediction,
+    Psum,
     Target,
 )
-from jaxrl_e2e.networks import seats
+from jaxrl_e2e.networks import modes, seats
 from jaxrl_e2e.networks.heads import Head
 from jaxrl_e2e.networks.images import input_divisor
 from jaxrl_e2e.networks.torsos import Architecture
@@ -154,7 +157,10 @@ class Model:
 
         def network(inputs: Inputs) -> Any:
             scaled = self.scale_inputs(inputs)
-            return self.network.apply({"params": params}, scaled, *args, method=method)
+            with self._mode(inputs) as keys:
+                return self.network.apply(
+                    {"params": params}, scaled, *args, method=method, rngs=keys
+                )
 
         if inputs.seat is None:
             return network(inputs)
@@ -162,9 +168,27 @@ class Model:
             raise ValueError("with a memory for each of two seats, only `model(...)` can be called")
         return seats.unroll(network, inputs, self.initial_memory(inputs.seat.shape[1:]))
 
+    def _mode(self, inputs: Inputs) -> AbstractContextManager[dict[str, Array]]:
+        if self.sample_ids is None:
+            return modes.inference()
+        return modes.in_loss(self.key, self.sample_ids, jax.tree.leaves(inputs)[0].shape[:2])
+
+    def with_batch_statistics(
+        self, params: Params, inputs: Inputs, valid: Array, psum: Psum
+    ) -> Params:
+        """The weights, with the valid rows of these inputs in the statistics of any batch norm."""
+        if not modes.has_statistics(params):
+            return params
+        if inputs.seat is not None:
+            inputs = inputs._replace(seat=None, memory=self.initial_memory((1, valid.shape[1])))
+        with modes.measuring(valid, psum):
+            scaled = self.scale_inputs(inputs)
+            return self.network.apply({"params": params}, scaled, mutable="params")[1]["params"]
+
     def init(self, key: Array, inputs: Inputs) -> Params:
         """Newly initialised weights, from a random key and raw inputs of shape [T, N, ...]."""
-        variables = self.network.init(key, self.scale_inputs(inputs))
+        with modes.initializing():
+            variables = self.network.init(key, self.scale_inputs(inputs))
         if set(variables) != {"params"}:
             raise ValueError(f"a network may hold only params, not {sorted(variables)}")
         return jax.tree.map(lambda x: x.astype(jnp.float32), variables["params"])
@@ -180,7 +204,9 @@ class Model:
     def scale_inputs(self, inputs: Inputs) -> Inputs:
         """The inputs as the network gets them: floats, normalised or one-hot."""
         observation = spaces.map_leaves(self._to_floats, self.observation_space, inputs.observation)
-        return inputs._replace(observation=observation)
+        return inputs._replace(
+            observation=sets.map_sets(_zero_absent, self.observation_space, observation)
+        )
 
     def _to_floats(self, path: str, space: spaces.Leaf, x: Array) -> Array:
         if isinstance(space, spaces.Discrete):
@@ -228,13 +254,22 @@ class Model:
         )
 
 
+def _zero_absent(path: str, space: spaces.Space, value: Observation) -> Observation:
+    def zeroed(x: Array) -> Array:
+        return jnp.where(jnp.expand_dims(present, range(present.ndim, x.ndim)) != 0, x, 0.0)
+
+    present = value[spaces.PRESENT]
+    return jax.tree.map(zeroed, value)
+
+
 def _one_hot(space: spaces.Discrete, x: Array) -> Array:
-    """[T, N, space.size] The codes of all choices, end to end."""
+    """[T, N, size], or for a set [T, N, items, size]: the codes of all choices, end to end."""
+    rows, space = x.shape[: 2 + space.in_set], cast(spaces.Discrete, sets.one_item(space))
     n = space.n.ravel()
-    flat = x.reshape(*x.shape[:2], n.size)
+    flat = x.reshape(*rows, n.size)
     if (n == n[0]).all():
         codes = jax.nn.one_hot(flat - space.start.ravel(), n[0], dtype=jnp.float32)
-        return codes.reshape(*x.shape[:2], -1)
+        return codes.reshape(*rows, -1)
     choice = np.repeat(np.arange(n.size), n)
     value = np.arange(space.size) - (np.cumsum(n) - n - space.start.ravel())[choice]
     return (flat[..., choice] == value).astype(jnp.float32)

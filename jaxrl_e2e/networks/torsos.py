@@ -13,10 +13,12 @@ from jax.typing import DTypeLike
 
 from jaxrl_e2e import backend
 from jaxrl_e2e.core import spaces
-from jaxrl_e2e.core.types import Array, Inputs
+from jaxrl_e2e.core.types import Array, Inputs, Observation
 from jaxrl_e2e.networks.conv import HIDDEN_INIT, Conv
 from jaxrl_e2e.networks.images import channels_last, image_side, is_image
-from jaxrl_e2e.networks.memory import WIDTHS, Memory, MinGRU
+from jaxrl_e2e.networks.memory import Memory, MinGRU, Transformer, width_of
+from jaxrl_e2e.networks.modes import CUSTOM
+from jaxrl_e2e.networks.pooling import SetEncoder
 
 ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
     "tanh": nn.tanh,
@@ -49,6 +51,9 @@ class Architecture:
     critic_obs: tuple[str, ...] = ()
     scale_float_images: bool = True
     convolve_stacks: bool = True
+    memory_layers: int = 1
+    memory_length: int = 0
+    item_sizes: tuple[int, ...] = ()
 
     def for_critic(self) -> "Architecture":
         """The same, for a torso that sees the whole observation."""
@@ -60,7 +65,7 @@ class Architecture:
 
     def initial_memory(self, n: int) -> Array | None:
         """[n, width] That of one torso. None without memory."""
-        width = WIDTHS[self.memory] * self.memory_size
+        width = self.memory_layers * width_of(self.memory, self.memory_size, self.memory_length)
         return jnp.zeros((n, width), jnp.float32) if width else None
 
 
@@ -97,12 +102,9 @@ class Torso(nn.Module):
             lambda _, part, x: x.reshape(rows, *x.shape[2:]), arch.visible_space, inputs.observation
         )
         if isinstance(arch.network, str):
-            pairs = zip(
-                spaces.leaves(arch.visible_space), jax.tree.leaves(observation), strict=True
-            )
-            parts = [self._encode(space, x) for space, x in pairs]
+            parts = self._encode_parts(observation, rows)
         else:
-            parts = [arch.network(name="custom")(observation)]
+            parts = [arch.network(name=CUSTOM)(observation)]
         parts += [] if action is None else [action]
         x = jnp.concatenate([part.reshape(rows, -1).astype(arch.dtype) for part in parts], -1)
         if arch.network == "residual":
@@ -111,11 +113,48 @@ class Torso(nn.Module):
             for size in arch.hidden_sizes:
                 x = self._activate(self._dense(x, size))
         x, memory = x.reshape(*time_and_slots, -1), None
-        if arch.memory == "mingru":
-            x, memory = MinGRU(arch.memory_size, arch.dtype)(x, inputs)
-        elif arch.memory != "none":
-            x, memory = Memory(arch.memory, arch.memory_size, arch.dtype)(x, inputs)
+        if arch.memory != "none":
+            x, memory = self._remember(x, inputs)
         return x.astype(jnp.float32), memory
+
+    @nn.nowrap
+    def _encode_parts(self, observation: Observation, rows: int) -> list[Array]:
+        """[rows, features] for each part. Sets come last, since their items see the other parts."""
+        arch, parts, sets = self.architecture, [], []
+
+        def encode(_: str, space: spaces.Leaf, x: Observation) -> None:
+            if spaces.is_set(space):
+                sets.append(x)
+            else:
+                parts.append(self._encode(space, x).reshape(rows, -1))
+
+        spaces.map_leaves(encode, arch.visible_space, observation, whole_sets=True)
+        context = jnp.concatenate(parts, 1) if parts and sets else None
+        for value in sets:
+            present, fields = value[spaces.PRESENT], jax.tree.leaves(value[spaces.ITEMS])
+            items = jnp.concatenate([x.reshape(*present.shape, -1) for x in fields], -1)
+            parts.append(SetEncoder(arch.item_sizes, arch.dtype)(items, present, context))
+        return parts
+
+    @nn.nowrap
+    def _remember(self, x: Array, inputs: Inputs) -> tuple[Array, Array]:
+        """Each recurrent layer after the first adds to its input, as a transformer's blocks do."""
+        arch, after = self.architecture, []
+        for number, before in enumerate(jnp.split(inputs.memory, arch.memory_layers, -1)):
+            given, size = inputs._replace(memory=before), arch.memory_size
+            if arch.memory == "transformer":
+                x, memory = Transformer(size, arch.memory_length, arch.dtype)(x, given)
+            else:
+                is_minimal = arch.memory == "mingru"
+                layer = (
+                    MinGRU(size, arch.dtype)
+                    if is_minimal
+                    else Memory(arch.memory, size, arch.dtype)
+                )
+                output, memory = layer(nn.RMSNorm()(x) if number else x, given)
+                x = x + output if number else output
+            after.append(memory)
+        return x, jnp.concatenate(after, -1)
 
     @nn.nowrap
     def _dense(self, x: Array, size: int, init: nn.initializers.Initializer = HIDDEN_INIT) -> Array:

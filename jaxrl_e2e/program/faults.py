@@ -4,16 +4,18 @@ import jax
 import jax.numpy as jnp
 
 from jaxrl_e2e.core import masks, spaces
+from jaxrl_e2e.core.info import COST, MISSING_COST
+from jaxrl_e2e.core.program_env import ProgramEnv
 from jaxrl_e2e.core.types import Array, Env, TimeStep
 from jaxrl_e2e.system.errors import RunError
 
 NO_LEGAL_ACTION, OUT_OF_RANGE = "no_legal_action", "out_of_range"
-LATE_REWARD, NOT_ZERO_SUM = "late_reward", "not_zero_sum"
-FAULTS = NO_LEGAL_ACTION, OUT_OF_RANGE, LATE_REWARD, NOT_ZERO_SUM
+LATE_REWARD, NOT_ZERO_SUM, NO_COST = "late_reward", "not_zero_sum", "no_cost"
+FAULTS = NO_LEGAL_ACTION, OUT_OF_RANGE, LATE_REWARD, NOT_ZERO_SUM, NO_COST
 INFO_PREFIX = "fault/"  # Under it, an adapter's info reports a fault that only it can see.
 
 
-def find(env: Env, previous: TimeStep, results: TimeStep, valid: Array) -> dict[str, Array]:
+def find(env: ProgramEnv, previous: TimeStep, results: TimeStep, valid: Array) -> dict[str, Array]:
     """[T, N] Where each fault that this env could have has happened.
 
     Args:
@@ -36,6 +38,8 @@ def find(env: Env, previous: TimeStep, results: TimeStep, valid: Array) -> dict[
         found[OUT_OF_RANGE] = valid & jnp.stack(outside).any(0)
     if env.num_agents > 1 or env.agent_names:  # A team may have only one.
         found[LATE_REWARD] = previous.done & ~results.first & (abs(results.reward) > 0)
+    if env.counts_cost:
+        found[NO_COST] = valid & ~jnp.isfinite(results.info[COST])
     for key, x in (results.info or {}).items():
         if key.startswith(INFO_PREFIX):
             found[key.removeprefix(INFO_PREFIX)] = valid & (x > 0)
@@ -55,6 +59,7 @@ def message(fault: str, env: Env) -> str:
         NOT_ZERO_SUM: "The two players' rewards for a move did not sum to zero. Self-play takes "
         "one player's value to be minus the other's. To play for the margin, pay each player half "
         "the difference.",
+        NO_COST: MISSING_COST,
     }[fault]
 
 

@@ -89,7 +89,7 @@ def initial_state(
 
 def _first_slots(team: ProgramEnv, actor: ActorState, agent_state: AgentState) -> Slots:
     timestep, shape = actor.timestep, actor.timestep.reward.shape
-    stats = EpisodeStats.zeros(shape)
+    stats = EpisodeStats.zeros(shape, team.counts_cost)
     if team.staggers_starts:
         is_new = timestep.first.reshape(shape[0], -1, team.num_agents).all(-1)
         stats = stats._replace(is_partial=~is_new.repeat(team.num_agents, 1))

@@ -10,7 +10,7 @@ from jaxrl_e2e.core.types import SOLE_TEAM, Array
 from jaxrl_e2e.program.faults import FAULTS
 from jaxrl_e2e.program.statistics.compensated import CompensatedSum
 
-LEARNING_RATE = "learning_rate"
+LEARNING_RATE, EPISODE_COST = "learning_rate", "episode_cost"
 ACHIEVEMENT = "achievement/"  # Starts a column: the percentage of episodes that reached one.
 
 
@@ -48,7 +48,8 @@ class Outcomes(NamedTuple):
         stepped: Its env took an action, unlike in the reset after a lost life.
         game_over: The reported episode ended.
         faults: Where the env has made each kind of mistake. They are counted, but not logged.
-        info: The values for `--log_info`.
+        info: The values of the env's `info_keys`.
+        cost: That of each step, if the agent asks for it.
     """
 
     score: Array
@@ -57,10 +58,11 @@ class Outcomes(NamedTuple):
     game_over: Array
     faults: dict[str, Array]
     info: dict[str, Array]
+    cost: Array | None = None
 
 
 class EpisodeStats(NamedTuple):
-    """[N] The score and the length so far of each slot's current episode.
+    """[N] The score, the length and any cost so far of each slot's current episode.
 
     With staggered starts, `is_partial` marks one that began before training, and does not count.
     """
@@ -68,10 +70,12 @@ class EpisodeStats(NamedTuple):
     score: CompensatedSum
     length: CompensatedSum
     is_partial: Array | None = None
+    cost: CompensatedSum | None = None
 
     @classmethod
-    def zeros(cls, shape: tuple[int, ...]) -> "EpisodeStats":
-        return cls(CompensatedSum.zeros(shape), CompensatedSum.zeros(shape))
+    def zeros(cls, shape: tuple[int, ...], counts_cost: bool = False) -> "EpisodeStats":
+        cost = CompensatedSum.zeros(shape) if counts_cost else None
+        return cls(CompensatedSum.zeros(shape), CompensatedSum.zeros(shape), cost=cost)
 
 
 def episode_metrics(stats: EpisodeStats, outcomes: Outcomes) -> tuple[EpisodeStats, Metrics]:
@@ -110,6 +114,10 @@ def episode_metrics(stats: EpisodeStats, outcomes: Outcomes) -> tuple[EpisodeSta
         "episode_length": Mean(ended_length, count(ends)),
         "reward_per_step": Mean(scores.sum(), count(stepped)),
     }
+    cost = stats.cost
+    if cost is not None and outcomes.cost is not None:
+        cost, ended_cost = split(cost, outcomes.cost)
+        metrics[EPISODE_COST] = Mean(ended_cost, count(ends))
     metrics |= {name: Mean(count(x), jnp.float32(1)) for name, x in outcomes.faults.items()}
     for key, x in outcomes.info.items():
         final = mean(x, ends & ~jnp.isnan(x))
@@ -117,4 +125,4 @@ def episode_metrics(stats: EpisodeStats, outcomes: Outcomes) -> tuple[EpisodeSta
             metrics[key] = final
         else:
             metrics |= {f"info/{key}": mean(x, stepped & ~jnp.isnan(x)), f"final_info/{key}": final}
-    return EpisodeStats(score, length, is_partial), metrics
+    return EpisodeStats(score, length, is_partial, cost), metrics

@@ -22,10 +22,10 @@ from jaxrl_e2e.core import schedules
 from jaxrl_e2e.core.program_env import ProgramEnv
 from jaxrl_e2e.core.trees import index_tree
 from jaxrl_e2e.core.types import Clock, Minibatches, Params, ReplayBuffer, Trajectory
-from jaxrl_e2e.program.acting.actors import PolicyActor, inputs_of
+from jaxrl_e2e.program.acting.actors import inputs_of
+from jaxrl_e2e.program.acting.planner import in_training
 from jaxrl_e2e.program.acting.rollout import Rollout, rollout
 from jaxrl_e2e.program.acting.steppers import Carry, stepper_for
-from jaxrl_e2e.program.acting.teams import ByTeam
 from jaxrl_e2e.program.initial import MemberSettings, initial_state
 from jaxrl_e2e.program.learning import gradient_step, optimizers
 from jaxrl_e2e.program.learning.gradient_step import GradientStep, Layout, LearnerCarry
@@ -147,8 +147,7 @@ def _trace(env: ProgramEnv, teams: Mapping[str, Team], settings: MemberSettings)
     )
     for team in teams.values():
         _check_prediction(team, state)
-    actors = {name: PolicyActor(team, team.members(state.lineup)) for name, team in teams.items()}
-    actor = ByTeam.of(env, state.members.seed, actors)
+    actor = in_training(env, teams, state.lineup)
     randomness = actor.draw_randomness(clock, jnp.arange(agent.num_envs), agent.rollout_length or 0)
 
     def collect() -> dict[str, tuple[Trajectory, Outcomes]]:

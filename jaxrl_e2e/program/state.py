@@ -110,12 +110,14 @@ class ActorState(NamedTuple):
         memory: None without memory. In a game of turns, [M, N, 2, ...]: one for each player.
         last_decision: None unless slots can wait.
         other_player: None unless frames are stacked in a game of turns.
+        env: The envs' state, lent to an actor that plans while it acts. Otherwise None.
     """
 
     timestep: TimeStep
     memory: Memory = None
     last_decision: LastDecision | None = None
     other_player: OtherPlayer | None = None
+    env: EnvState = None
 
 
 class Slots(NamedTuple):

@@ -14,10 +14,9 @@ from jaxrl_e2e.core import schedules
 from jaxrl_e2e.core.program_env import HostedEnv, ProgramEnv
 from jaxrl_e2e.core.trees import flatten, select, select_rows, unflatten
 from jaxrl_e2e.core.types import Array, Clock, Floats, ReplayBuffer, Trajectory
-from jaxrl_e2e.program.acting.actors import PolicyActor
+from jaxrl_e2e.program.acting.planner import in_training
 from jaxrl_e2e.program.acting.rollout import Rollout, rollout
 from jaxrl_e2e.program.acting.steppers import Carry, stepper_for
-from jaxrl_e2e.program.acting.teams import ByTeam
 from jaxrl_e2e.program.initial import MemberSettings, initial_state
 from jaxrl_e2e.program.learning import pretrain
 from jaxrl_e2e.program.learning.gradient_step import Layout, LearnerCarry
@@ -135,11 +134,7 @@ class Update:
     ) -> Rollout[_LearnerCarries]:
         """Every member's next rollout."""
         lineup, agent = state.lineup, self.scored.agent
-        actors = {
-            name: PolicyActor(team, team.members(lineup), in_turn=self.perf.act_in_turn)
-            for name, team in self.teams.items()
-        }
-        actor = ByTeam.of(self.env, lineup.seed, actors)
+        actor = in_training(self.env, self.teams, lineup, self.perf.act_in_turn)
         assert agent.rollout_length is not None
         env_index = self.axes.local_indices(agent.num_envs)
         randomness = actor.draw_randomness(clock, env_index, agent.rollout_length)

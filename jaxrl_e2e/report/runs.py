@@ -17,6 +17,7 @@ from jaxrl_e2e.config.stored import StoredRun
 from jaxrl_e2e.core import schedules, settings
 from jaxrl_e2e.core.settings import Json
 from jaxrl_e2e.core.types import ENV_PREFIX
+from jaxrl_e2e.program.metrics import EPISODE_COST
 from jaxrl_e2e.storage import directory, file_names, metric_log, weights
 from jaxrl_e2e.storage.runs import open_run
 from jaxrl_e2e.storage.scores import (
@@ -59,7 +60,7 @@ class LoggedRun:
 
     def _filled(self, column: str) -> np.ndarray:
         x = self.columns.get(column, np.full(self.columns["step"].shape, np.nan))
-        if not (is_by_episode(column) or column in ("eval_return", *MATCH_COLUMNS)):
+        if not (is_by_episode(column) or column in ("eval_return", "eval_cost", *MATCH_COLUMNS)):
             return x
         latest = np.maximum.accumulate(np.where(np.isnan(x), 0, np.arange(x.shape[1])), 1)
         return np.take_along_axis(x, latest, 1)
@@ -107,7 +108,10 @@ class SeedGroup:
     @functools.cached_property
     def scores(self) -> np.ndarray:
         """Each seed's, over the last tenth of its steps; NaN if it never had one."""
-        late = functools.cache(lambda run: run.late.mean_or_latest(self.measure))
+        return self.late(self.measure)
+
+    def late(self, column: str) -> np.ndarray:
+        late = functools.cache(lambda run: run.late.mean_or_latest(column))
         return np.array([late(run)[number] for run, number in self.seeds])
 
 
@@ -141,7 +145,9 @@ def read(folder: Path) -> LoggedRun:
     try:
         columns = metric_log.to_columns(rows)
         count, last = len(columns["step"]), int(columns["step"][0, -1])
-        late = WeightedMeans(rows, count, (RETURN, PER_STEP, RATING), late_start(last))
+        late = WeightedMeans(
+            rows, count, (RETURN, PER_STEP, RATING, EPISODE_COST), late_start(last)
+        )
         members = summary.get("members") or _members_so_far(stored, count)
     except (LookupError, ValueError) as error:
         raise UsageError(

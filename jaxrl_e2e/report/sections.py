@@ -7,6 +7,7 @@ import numpy as np
 
 from jaxrl_e2e.core.settings import Json
 from jaxrl_e2e.evaluation import statistics
+from jaxrl_e2e.program.metrics import EPISODE_COST
 from jaxrl_e2e.report import atari, figures, runs
 from jaxrl_e2e.report.figures import Curve
 from jaxrl_e2e.report.page import Page
@@ -56,9 +57,12 @@ def one_env(page: Page, env: str, groups: Sequence[SeedGroup], known: Mapping[st
     timed = [
         line._replace(x=g.curves("seconds").mean(0)) for line, g in zip(lines, drawn, strict=True)
     ]
+    costly = [group for group in drawn if EPISODE_COST in group.seeds[0].run.columns]
+    costs = [_curve(page, g, EPISODE_COST, colours[g.label], banded=True) for g in costly]
     page.figures(
         [
             figures.curves(lines, "steps", measure),
+            *([figures.curves(costs, "steps", EPISODE_COST)] if costs else []),
             figures.curves(timed, "seconds of training", measure),
         ]
     )
@@ -72,7 +76,7 @@ def one_env(page: Page, env: str, groups: Sequence[SeedGroup], known: Mapping[st
     page.legend(colours)
     small = []
     for name in names:
-        if name not in (*_NOT_DIAGNOSTICS, measure) and not name.endswith(
+        if name not in (*_NOT_DIAGNOSTICS, measure, EPISODE_COST) and not name.endswith(
             ("_seconds", "frames_per_second")
         ):
             lines = [_curve(page, group, name, colours[group.label]) for group in drawn]
@@ -112,6 +116,9 @@ def score_row(group: SeedGroup) -> Json:
     row = {"setting": group.label, "metric": group.measure, **_bounded(band)}
     if group.measure == RETURN and (scale := atari.random_and_human(group.env)):
         row["human-normalised"] = float((band[0] - scale[0]) / (scale[1] - scale[0]))
+    costs = group.late(EPISODE_COST)
+    if np.isfinite(costs).any():
+        row["cost"] = iqm(costs[np.isfinite(costs)])
     return row | {
         "worst": float(min(scores, default=np.nan)),
         "best": float(max(scores, default=np.nan)),

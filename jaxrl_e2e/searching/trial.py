@@ -199,5 +199,5 @@ def _curves(config: Config, rows: list[Row], measures: list[str]) -> Curves:
 
 def _score(means: WeightedMeans, measure: str) -> float | None:
     """The IQM over seeds, if every seed has a value."""
-    values = means.mean_or_latest(measure)
+    values = means.for_ranking(measure)
     return None if np.isnan(values).any() else metric_log.rounded(iqm(values))

@@ -11,10 +11,11 @@ from collections.abc import Mapping
 from typing import Any, TypeAlias, TypeVar
 
 import jax
-import jax.numpy as jnp
 
+from jaxrl_e2e.agents.parts.cost_limit import Controller, Lengths
 from jaxrl_e2e.agents.parts.replay import Frames, Replay
-from jaxrl_e2e.core.types import SOLE_TEAM, Inputs, Prediction, TimeStep, Trajectory
+from jaxrl_e2e.core.trees import is_key
+from jaxrl_e2e.core.types import SOLE_TEAM, Inputs, Plan, Prediction, TimeStep, Trajectory
 from jaxrl_e2e.program.metrics import EpisodeStats
 from jaxrl_e2e.program.state import (
     ActorState,
@@ -51,17 +52,20 @@ STORED_NAMES: dict[type, dict[str, str]] = {
     Lineup: _fields("seed hyper opponent", learners="learner"),
     TeamState: _fields("learner pending replay", slots="actors"),
     Slots: _fields("agent_state", actor="", episode_stats="games", discounted_return="discounted"),
-    ActorState: _fields("timestep memory other_player", last_decision="held"),
+    ActorState: _fields("timestep memory other_player env", last_decision="held"),
     LastDecision: dict(action="0", record="1", memory="2"),
     OtherPlayer: _fields("observation has_moved"),
-    EpisodeStats: _fields("score length is_partial"),
+    EpisodeStats: _fields("score length is_partial cost"),
     TimeStep: _fields(
         "observation reward terminated truncated first action_mask score game_over info "
         "player waiting"
     ),
-    Trajectory: _fields("inputs action record reward terminated valid final sign truncated"),
+    Trajectory: _fields("inputs action record reward terminated valid final sign truncated info"),
     Inputs: _fields("observation action_mask first memory seat"),
     Prediction: _fields("logits value memory"),
+    Controller: _fields("steps mean_size cost_rate length integral multiplier"),
+    Lengths: _fields("running ended episodes"),
+    Plan: _fields("policy value"),
     Replay: _fields("frames action reward terminated valid sign final position priority"),
     Frames: _fields("newest history action_mask"),
 }
@@ -114,7 +118,7 @@ def nested(arrays: Mapping[str, Leaf], prefix: str) -> dict[str, Any]:
 def storable(tree: object, prefix: str = "") -> Arrays:
     """A tree's leaves by stored name, for orbax, which takes no typed keys and no empty arrays."""
     leaves = named(tree, prefix).items()
-    return {name: jax.random.key_data(x) if _is_key(x) else x for name, x in leaves if x.size}
+    return {name: jax.random.key_data(x) if is_key(x) else x for name, x in leaves if x.size}
 
 
 def filled(tree: _Pytree, prefix: str, arrays: Mapping[str, Leaf]) -> _Pytree:
@@ -123,11 +127,7 @@ def filled(tree: _Pytree, prefix: str, arrays: Mapping[str, Leaf]) -> _Pytree:
     def pick(name: str, old: Leaf) -> Leaf:
         if name not in arrays:
             return old
-        return jax.random.wrap_key_data(arrays[name]) if _is_key(old) else arrays[name]
+        return jax.random.wrap_key_data(arrays[name]) if is_key(old) else arrays[name]
 
     leaves = [pick(name, old) for name, old in named(tree, prefix).items()]
     return jax.tree.unflatten(jax.tree.structure(tree), leaves)
-
-
-def _is_key(x: Leaf) -> bool:
-    return jnp.issubdtype(x.dtype, jax.dtypes.prng_key)

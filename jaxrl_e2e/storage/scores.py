@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
+from jaxrl_e2e.agents.parts.cost_limit import EXCESS
 from jaxrl_e2e.core.settings import Json
 from jaxrl_e2e.program.metrics import ACHIEVEMENT
 from jaxrl_e2e.storage.metric_log import CRAFTER_SCORE, Row, rounded, with_crafter_score
@@ -14,6 +15,7 @@ from jaxrl_e2e.storage.metric_log import CRAFTER_SCORE, Row, rounded, with_craft
 RETURN, PER_STEP = "episode_return", "reward_per_step"
 # In self-play: against a random player, against the member's earlier weights, and from both.
 WIN_RATE, _, RATING = MATCH_COLUMNS = "win_rate", "win_rate_earlier", "rating"
+COST_TOLERANCE = 0.1  # The share by which a measured cost may exceed its limit, as noise.
 
 
 def iqm(values: ArrayLike) -> Any:
@@ -48,6 +50,7 @@ class WeightedMeans:
         self, rows: Iterable[Row], members: int, columns: Sequence[str], since: int, start: int = 0
     ):
         """`start` is the step at which the span of the first row begins."""
+        columns = list(dict.fromkeys([*columns, EXCESS]))
         self.episodes = [0] * members  # In all rows.
         previous = [start] * members
         self._sums = {name: [[0.0, 0.0] for _ in previous] for name in columns}
@@ -77,6 +80,13 @@ class WeightedMeans:
         """A good policy's episodes may be so long that none ends late."""
         mean = self.mean(column)
         return np.where(np.isnan(mean), self._latest[column], mean)
+
+    def for_ranking(self, column: str) -> np.ndarray:
+        """`mean_or_latest`. A return loses the share by which its cost has exceeded any limit."""
+        values, excess = self.mean_or_latest(column), self.mean_or_latest(EXCESS)
+        if column not in (RETURN, PER_STEP):
+            return values
+        return values - abs(values) * np.where(excess > COST_TOLERANCE, excess, 0)
 
 
 def of_members(

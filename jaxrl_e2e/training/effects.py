@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxrl_e2e.agents import registry
+from jaxrl_e2e.agents.parts import cost_limit
 from jaxrl_e2e.backend.analysis import dataflow
 from jaxrl_e2e.config.config import Config, hyper_of
 from jaxrl_e2e.core import schedules
@@ -25,6 +26,9 @@ def check(config: Config, update: Update) -> None:
     optimizers.check_follows_rate(
         update.scored.agent.with_floats(first), update.shapes.scored.params
     )
+    limiting = {cost_limit.MULTIPLIER, cost_limit.VALUE_LOSS}
+    if config.has_cost_limit and not limiting <= {*update.shapes.scored.learning_metrics}:
+        raise cost_limit.not_kept_by(config.agent)
     if config.agent.pretrain_steps and type(config.agent) not in registry.AGENTS.values():
         _check_pretrains(config, update)
     varied = [

@@ -11,6 +11,7 @@ from jaxrl_e2e.config.config import Config
 from jaxrl_e2e.core import settings
 from jaxrl_e2e.core.settings import Json
 from jaxrl_e2e.core.types import SOLE_TEAM, Floats, Params
+from jaxrl_e2e.networks.actor_critic import COST_VALUE
 from jaxrl_e2e.program.learning import optimizers
 from jaxrl_e2e.program.members import map_members
 from jaxrl_e2e.program.state import LearnerState, State
@@ -125,7 +126,9 @@ def check(source: str, arrays: Weights, config: Config, params: Params) -> None:
         )
     ours = {name: x.shape for name, x in named(params, PARAMS).items()}
     theirs = {name: x.shape for name, x in arrays.items() if name.startswith(PARAMS)}
-    if differing := sorted(n for n in ours.keys() | theirs.keys() if ours.get(n) != theirs.get(n)):
+    # A policy may gain a cost limit, or lose it.
+    names = [n for n in ours.keys() | theirs.keys() if not n.startswith(f"{PARAMS}.{COST_VALUE}.")]
+    if differing := sorted(n for n in names if ours.get(n) != theirs.get(n)):
         name = next((n for n in differing if n.endswith("kernel")), differing[0])
         raise UsageError(
             f"--init_from={source} has another network: {name.removeprefix(PARAMS + '.')} is "

@@ -153,7 +153,10 @@ def test_both_constellations_give_the_same_rewards():
         seen, rewards, _, cut, _ = python.step(dict(zip(python.agents, actions, strict=True)))
         state, timestep = step(state, actions, None)
         np.testing.assert_allclose(timestep.reward, list(rewards.values()), atol=1e-5)
-        np.testing.assert_allclose(timestep.observation, list(seen.values()), atol=1e-5)
+        stacked = jax.tree.map(lambda *each: np.stack(each), *seen.values())
+        jax.tree.map(
+            lambda *x: np.testing.assert_allclose(*x, atol=1e-5), timestep.observation, stacked
+        )
         assert (state.time == device.time_limit) == cut["observer_0"]
         total += sum(rewards.values())
     assert total > 100

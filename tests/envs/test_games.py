@@ -150,7 +150,7 @@ def test_jaxmarl_teams_get_the_raw_envs_observations_and_time_limit():
 
 @pytest.mark.slow
 def test_a_dead_smax_unit_stays_in_the_episode_with_one_legal_action():
-    steps = random_play(make_env("jaxmarl/SMAX_3m", central_critic=True, info_keys=("won",)))
+    steps = random_play(make_env("jaxmarl/SMAX_3m", central_critic=True, logged_info=("won",)))
     is_dead = (steps.action_mask.sum(-1) == 1) & ~steps.done
     assert is_dead.any()
     assert steps.terminated.any()

@@ -93,7 +93,7 @@ def test_a_wrapper_takes_effect_and_keeps_the_masks_and_the_last_observation(bui
 
 def test_the_log_wrappers_info_can_be_logged():
     key = "returned_episode_returns"
-    env = make_env(lambda: baselines.LogWrapper(Bonus(Walk())), info_keys=(key,))
+    env = make_env(lambda: baselines.LogWrapper(Bonus(Walk())), logged_info=(key,))
     assert play(env, [0] * 3).info[key][-1] == 303
 
 

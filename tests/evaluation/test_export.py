@@ -11,7 +11,7 @@ import pytest
 from support import EXAMPLES, TINY, arguments, probe
 
 import jaxrl_e2e as rl
-from jaxrl_e2e.core import spaces
+from jaxrl_e2e.core import conversion, spaces
 from jaxrl_e2e.evaluation import onnx_graph
 from jaxrl_e2e.experiments import export
 from jaxrl_e2e.storage import weights
@@ -49,7 +49,10 @@ print(json.dumps([x.tolist() for x in given]))
 def test_onnxruntime_alone_gives_the_policys_actions(case):
     run = rl.train(**CASES[case], total_steps=64, learning_rate=0.02, run_dir="r", **TINY)
     assert export.main(["--run_dir=r", "--out=p.onnx"]) == 0
-    random, space = np.random.default_rng(1), spaces.from_json(run.config["spaces"]["observation"])
+    random, space = (
+        np.random.default_rng(1),
+        conversion.from_json(run.config["spaces"]["observation"]),
+    )
 
     def draw(_, part):
         bounds = np.clip([part.low, part.high + (part.dtype.kind != "f")], -3, 255)

@@ -10,7 +10,7 @@ from support import make_env
 
 import jaxrl_e2e as rl
 from jaxrl_e2e.agents import sac
-from jaxrl_e2e.core import spaces
+from jaxrl_e2e.core import conversion, spaces
 from jaxrl_e2e.core.types import Inputs
 from jaxrl_e2e.networks import heads, torsos
 
@@ -83,7 +83,7 @@ def test_several_masked_choices_sample_as_their_probabilities_say():
         rl.Discrete(3),
         rl.Discrete([2, 3]),
         rl.Box(-1, 1, (2,)),
-        spaces.convert_action({"gear": rl.Discrete(3), "pedal": rl.Box(0, 1, (2,))}),
+        conversion.convert_action({"gear": rl.Discrete(3), "pedal": rl.Box(0, 1, (2,))}),
     ],
     ids=str,
 )

@@ -12,7 +12,7 @@ import pytest
 from support import TESTS, lines, rows, summary
 
 import jaxrl_e2e as rl
-from jaxrl_e2e.core import spaces
+from jaxrl_e2e.core import conversion, spaces
 from jaxrl_e2e.experiments import evolve, report, search
 from jaxrl_e2e.storage import checkpoints
 from jaxrl_e2e.storage.runs import open_run
@@ -45,7 +45,7 @@ class Notebook(nn.Module):
 
 
 def value_of_ones(folder, **code):
-    space = spaces.from_json(rl.load_run(folder).config["spaces"]["observation"])
+    space = conversion.from_json(rl.load_run(folder).config["spaces"]["observation"])
     ones = spaces.map_leaves(lambda _, part: np.ones(part.shape, part.stored_dtype), space)
     return rl.load_policy(folder, trust_code=True, **code).value(ones)
 

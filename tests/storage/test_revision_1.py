@@ -13,7 +13,7 @@ from support import TESTS, contents, edit_config, lines
 
 import jaxrl_e2e as rl
 from jaxrl_e2e.config import flagfiles
-from jaxrl_e2e.core import spaces
+from jaxrl_e2e.core import conversion, spaces
 from jaxrl_e2e.experiments import breed, evaluate, export, report, search, train
 from jaxrl_e2e.storage.runs import open_run
 
@@ -34,11 +34,11 @@ def revision_1(in_empty_folder, monkeypatch):
 def value_and_action_at_ones(folder):
     config = rl.load_run(folder).config
     stored, extras = config["spaces"], {}
-    space = spaces.from_json(stored.get("frame", stored["observation"]))
+    space = conversion.from_json(stored.get("frame", stored["observation"]))
     if config["agent_index"]:
         space, extras = space["observation"], {"agent_index": 1}
     if stored["masked"]:
-        size = spaces.convert_action(spaces.from_json(stored["action"])).size
+        size = conversion.convert_action(conversion.from_json(stored["action"])).size
         extras["action_mask"] = np.ones(size, bool)
     ones = spaces.map_leaves(lambda _, part: np.ones(part.shape, part.stored_dtype), space)
     policy = rl.load_policy(folder, team=config["team"])

@@ -11,9 +11,9 @@ from support import TESTS, hashes, rows
 import jaxrl_e2e as rl
 
 FEATURES = {
-    "agent": ["ppo", "impala", "pqn", "sac", "dqn"],
+    "agent": ["ppo", "impala", "pqn", "sac", "dqn", "alphazero"],
     "place": ["device", "host"],
-    "memory": ["none", "gru", "frames"],
+    "memory": ["none", "gru", "transformer", "frames"],
     "masks": [False, True],
     "teams": [False, True],
     "turns": [False, True],
@@ -21,8 +21,11 @@ FEATURES = {
     "devices": [1, 2],
     "choices": [False, True],
     "data": ["none", "priorities", "hindsight", "logs"],
+    "sets": [False, True],
+    "cost": [False, True],
+    "regularized": [False, True],
 }
-REPLAYING = "sac", "dqn"
+REPLAYING, REMEMBERING = ("sac", "dqn"), ("gru", "transformer")
 # When a combination is refused, words of its message, and the sentence of limits.md that says so.
 LIMITS = [
     (
@@ -31,7 +34,22 @@ LIMITS = [
         "One policy plays both sides, so they cannot have teams",
     ),
     (
-        lambda case: case["memory"] == "gru" and case["agent"] in REPLAYING and case["turns"],
+        lambda case: case["sets"] and case["memory"] == "frames",
+        "could not follow one",
+        "A set cannot be in a stack of frames",
+    ),
+    (
+        lambda case: case["agent"] == "alphazero" and (case["place"] == "host" or case["teams"]),
+        "tree search",
+        "It needs an on-device env in which one agent moves at each step",
+    ),
+    (
+        lambda case: case["cost"] and case["turns"],
+        "add up both players' costs",
+        "A game of turns cannot have a cost limit",
+    ),
+    (
+        lambda case: case["memory"] in REMEMBERING and case["agent"] in REPLAYING and case["turns"],
         "has no --memory",
         "SAC and DQN cannot be recurrent there",
     ),
@@ -70,9 +88,10 @@ def draw(seed):
     """Combinations that work, until they hold every pair of values that can; and some that fail."""
     every = [dict(zip(FEATURES, x, strict=True)) for x in itertools.product(*FEATURES.values())]
     every = [x for x in every if x["agent"] in REPLAYING or x["data"] in ("none", "logs")]
+    every = [x for x in every if x["agent"] == "ppo" or not x["cost"]]
     random.Random(seed).shuffle(every)
     working, chosen = [case for case in every if not limit_of(case)], []
-    missing = set().union(*map(pairs_in, working))
+    missing = set().union(*map(pairs_in, working := working[:2000]))
     while missing:
         chosen.append(max(working, key=lambda case: len(pairs_in(case) & missing)))
         missing -= pairs_in(chosen[-1])
@@ -93,7 +112,7 @@ def flags_of(case):
         several = combined.InTurns if case["turns"] else combined.Parallel
         env = several if case["teams"] or case["turns"] else combined.Single
         kwargs = {"masks": case["masks"]}
-    form = dict(goals=case["data"] == "hindsight", choices=case["choices"])
+    form = dict(goals=case["data"] == "hindsight", choices=case["choices"], sets=case["sets"])
     kwargs |= form
     flags = dict(env=env, env_kwargs=kwargs, agent=case["agent"], policy_lag=case["lag"])
     flags |= dict(num_envs=4, rollout_length=4, hidden_sizes="4", mesh=f"1x{case['devices']}")
@@ -103,10 +122,15 @@ def flags_of(case):
         flags["teams"] = {"left_*": "left", "*": "right"}
     if case["agent"] in REPLAYING:
         flags |= dict(warmup_steps=0, gradient_steps=0.125, replay_size=48, minibatch_size=8)
-        flags |= dict(sequence_length=2, burn_in=1) if case["memory"] == "gru" else {}
+        flags |= dict(sequence_length=2, burn_in=1) if case["memory"] in REMEMBERING else {}
     else:
         flags |= dict(num_minibatches=2)
     past = {"none": {}, "gru": dict(memory="gru", memory_size=4), "frames": dict(frame_stack=2)}
+    past["transformer"] = dict(memory="transformer", memory_size=4, memory_length=3)
+    flags |= dict(max_items=3) if case["sets"] and case["place"] == "host" else {}
+    flags |= dict(simulations=4) if case["agent"] == "alphazero" else {}
+    flags |= dict(cost_limit=1) if case["cost"] else {}
+    flags |= dict(network=combined.Regularized) if case["regularized"] else {}
     logs = combined.demonstrations(case["masks"], **form)
     data = dict(none={}, priorities=dict(priority_exponent=0.6), hindsight=dict(hindsight="future"))
     data["logs"] = dict(demonstrations=logs, pretrain_steps=3)

@@ -37,6 +37,15 @@ class Decision(NamedTuple):
 class Actor(abc.ABC):
     """Turns a team's timesteps into actions. Its randomness is drawn ahead, for a whole rollout."""
 
+    @property
+    def plans(self) -> bool:
+        """Whether it needs `ActorState.env`."""
+        return False
+
+    def by_seat(self) -> "Actor":
+        """The same actor, with a memory for each side in a game of turns."""
+        return BySeat(self)
+
     def start(self, timestep: TimeStep) -> ActorState:
         """The state at the envs' first timestep [M, N, ...]."""
         return ActorState(timestep)
@@ -157,6 +166,10 @@ class Wrapper(Actor):
     """An actor that changes some of what another does."""
 
     inner: Actor
+
+    @property
+    def plans(self) -> bool:
+        return self.inner.plans
 
     def start(self, timestep: TimeStep) -> ActorState:
         return self.inner.start(timestep)

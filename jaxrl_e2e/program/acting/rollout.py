@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxrl_e2e.backend.analysis import launches
+from jaxrl_e2e.core.info import COST
 from jaxrl_e2e.core.program_env import ProgramEnv
 from jaxrl_e2e.core.trees import index_tree, select_rows
 from jaxrl_e2e.core.types import Inputs, Memory, TimeStep, Trajectory
@@ -43,7 +44,7 @@ class Rollout(Generic[_Result]):
 
     def trajectory(self, team: str) -> Trajectory:
         """What an agent learns from."""
-        return map_members(_trajectory, *self._parts(team))
+        return map_members(functools.partial(_trajectory, self.env), *self._parts(team))
 
     def outcomes(self, team: str) -> Outcomes:
         """What the logs and evaluations count."""
@@ -90,7 +91,7 @@ def _timesteps(start: ActorState, steps: Step, end: ActorState) -> TimeStep:
     return jax.tree.map(lambda x, last: jnp.concatenate([x, last[None]]), before, end.timestep)
 
 
-def _trajectory(start: ActorState, steps: Step, end: ActorState) -> Trajectory:
+def _trajectory(env: ProgramEnv, start: ActorState, steps: Step, end: ActorState) -> Trajectory:
     before, result = _before_each(start, steps), steps.result
     inputs = Inputs(steps.observation, legal_actions(before), first=None, memory=None)
     final = inputs_of(end._replace(memory=_memory_before(end)))
@@ -111,6 +112,7 @@ def _trajectory(start: ActorState, steps: Step, end: ActorState) -> Trajectory:
         final=final,
         sign=sign,
         truncated=result.truncated,
+        info={key: jnp.where(~before.done, result.info[key], 0.0) for key in env.agent_info},
     )
     return trajectory if result.waiting is None else _close_gaps(trajectory, result)
 
@@ -152,6 +154,7 @@ def _close_gaps(trajectory: Trajectory, result: TimeStep) -> Trajectory:
         terminated=moved.terminated & is_kept,
         truncated=moved.truncated & is_kept,
         final=final,
+        info={key: jnp.where(is_kept, x, 0.0) for key, x in moved.info.items()},
     )
 
 
@@ -170,4 +173,5 @@ def _outcomes(env: ProgramEnv, start: ActorState, steps: Step, end: ActorState) 
         game_over=is_over,
         faults=faults.find(env, before, result, acted),
         info={key: x for key, x in info.items() if not key.startswith(faults.INFO_PREFIX)},
+        cost=jnp.where(acted, info[COST], 0.0) if env.counts_cost else None,
     )

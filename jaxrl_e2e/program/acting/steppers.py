@@ -115,7 +115,7 @@ def stepper_for(env: ProgramEnv, unroll: int = 1, groups: int = 1) -> Stepper:
 
 def _step(actor: ByTeam, carry: Carry, randomness: Randomness) -> tuple[Carry, Steps]:
     """One step of all envs: act, step, observe."""
-    action, moves = actor.act(carry.teams, randomness.noise)
+    action, moves = actor.act(carry.teams, randomness.noise, carry.env)
     env_state, timestep = actor.env.step(carry.env, action, flatten(randomness.env_keys))
     teams, steps = actor.observe(moves, timestep)
     return Carry(env_state, teams), Steps(steps)

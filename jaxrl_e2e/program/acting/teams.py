@@ -10,10 +10,9 @@ import jax.numpy as jnp
 
 from jaxrl_e2e.core.program_env import ProgramEnv
 from jaxrl_e2e.core.trees import flatten, select_rows, unflatten
-from jaxrl_e2e.core.types import Array, Clock, Noise, Observation, TimeStep
+from jaxrl_e2e.core.types import Array, Clock, EnvState, Noise, Observation, TimeStep
 from jaxrl_e2e.program.acting.actors import (
     Actor,
-    BySeat,
     Decision,
     HoldWhileWaiting,
     finite_observation,
@@ -76,7 +75,7 @@ class ByTeam:
         """With each actor in the wrappers that this env needs."""
 
         def fitted(actor: Actor) -> Actor:
-            actor = BySeat(actor) if env.has_turns else actor
+            actor = actor.by_seat() if env.has_turns else actor
             return HoldWhileWaiting(actor) if env.has_waits else actor
 
         return cls(env, seed, {name: fitted(actors[name]) for name in env.teams})
@@ -106,12 +105,17 @@ class ByTeam:
         drawn = Randomness(map_members(env_keys, self.seed), {x: noise(x) for x in self.actors})
         return jax.tree.map(lambda x: jnp.moveaxis(x, 2, 0), drawn)
 
-    def act(self, states: ActorStates, noise: dict[str, Noise]) -> tuple[Array, dict[str, Move]]:
+    def act(
+        self, states: ActorStates, noise: dict[str, Noise], env_state: EnvState = None
+    ) -> tuple[Array, dict[str, Move]]:
         """The actions of all slots as the env takes them, and each team's move."""
         moves, actions = {}, []
         for name, actor in self.actors.items():
-            moves[name] = Move(*actor.act(states[name], noise[name]))
-            action = actor.to_env(flatten(moves[name].decision.action))
+            lent = self.env.without_starts(env_state) if actor.plans else None
+            state = states[name]._replace(env=unflatten(lent, len(self.seed)))
+            decision, state = actor.act(state, noise[name])
+            moves[name] = Move(decision, state._replace(env=None))
+            action = actor.to_env(flatten(decision.action))
             actions.append(self.env.teams[name].place(action))
         return functools.reduce(jnp.add, actions), moves
 
@@ -123,7 +127,7 @@ class ByTeam:
         for name, (decision, state) in moves.items():
             team, seen = self.env.teams[name], finite_observation(state.timestep)
             before = flatten(state._replace(timestep=state.timestep._replace(observation=seen)))
-            after = _with_timestep(team, before, team.take(timestep))
+            after = with_timestep(team, before, team.take(timestep))
             states[name] = unflatten(after, len(self.seed))
             steps[name] = Step(seen, decision, states[name].timestep._replace(observation=None))
         return states, steps
@@ -135,7 +139,7 @@ def first_timesteps(env: ProgramEnv, timestep: TimeStep, members: int) -> dict[s
     return unflatten(each, members)
 
 
-def _with_timestep(team: ProgramEnv, state: ActorState, timestep: TimeStep) -> ActorState:
+def with_timestep(team: ProgramEnv, state: ActorState, timestep: TimeStep) -> ActorState:
     """[M * N, ...] The new frame joins the stack of the player who sees it."""
     mover, other = state.timestep, state.other_player
     if timestep.waiting is not None:  # It shows the same observation, which may be a first one.

@@ -12,6 +12,7 @@ from jaxrl_e2e.agents import checks
 from jaxrl_e2e.backend import tuning
 from jaxrl_e2e.backend.analysis import launches
 from jaxrl_e2e.core.types import Array, Clock, Floats, ReplayBuffer, Samples
+from jaxrl_e2e.networks import modes
 from jaxrl_e2e.program.learning import optimizers
 from jaxrl_e2e.program.learning.gradient_step import GradientStep, Layout, LearnerCarry
 from jaxrl_e2e.program.learning.prepare import Prepared
@@ -120,6 +121,12 @@ class Learning:
         agent = self.team.agent.with_floats(prepared.members.hyper)
         learner, trajectory = carry.store_in(agent, prepared.members.learner), prepared.trajectory
         space, psum = self.team.model.observation_space, self.layout.axes.psum
+        params = self.team.bind(prepared.members)[1].with_batch_statistics(
+            modes.with_statistics_of(prepared.members.learner.params, learner.params),
+            trajectory.inputs,
+            trajectory.valid,
+            psum,
+        )
         moments = normalizers.merge_observations(
             agent,
             space,
@@ -141,7 +148,7 @@ class Learning:
         metrics |= {name: Mean(x * weight, weight) for name, x in prepared.diagnostics.items()}
         schedule = optimizers.schedule(agent, self.clock, carry.rate_factor)
         return Learned(
-            learner=learner._replace(moments=moments),
+            learner=learner._replace(params=params, moments=moments),
             is_not_finite=jnp.append(psum(bad_data), any_not_finite(changed)) > 0,
             metrics=metrics,
             learning_rate=jnp.asarray(agent.learning_rate * schedule),

@@ -15,6 +15,7 @@ from jax.flatten_util import ravel_pytree
 from jaxrl_e2e.agents.base import Agent
 from jaxrl_e2e.core.trees import index_tree, select
 from jaxrl_e2e.core.types import Array, Clock, Shard
+from jaxrl_e2e.networks import modes
 from jaxrl_e2e.program.learning import optimizers
 from jaxrl_e2e.program.learning.gradient_step import GradientStep, Layout, LearnerCarry
 from jaxrl_e2e.program.learning.learn import any_not_finite
@@ -72,6 +73,10 @@ def run_block(team: Team, layout: Layout, block: Array, member: TeamMember) -> P
     carry = step.run(carry, jnp.where(is_wanted[:, None], indices, -1))
 
     learner = carry.store_in(agent, learner)._replace(rate_factor=member.learner.rate_factor)
+    params = modes.with_statistics_of(member.learner.params, learner.params)
+    if modes.has_statistics(params):
+        params = model.with_batch_statistics(params, data.inputs, data.valid, axes.psum)
+    learner = learner._replace(params=params)
     unused = optimizers.for_agent(agent, learner.params).init()
     return Pretrained(
         learner=learner._replace(optimizer=select(block + 1 == blocks, unused, learner.optimizer)),

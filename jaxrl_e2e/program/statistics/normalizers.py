@@ -10,8 +10,8 @@ from jaxrl_e2e.agents.base import Agent
 from jaxrl_e2e.agents.off_policy import OffPolicyAgent
 from jaxrl_e2e.agents.parts.replay import ReplayReader
 from jaxrl_e2e.backend.mesh import MeshAxes
-from jaxrl_e2e.core import spaces
-from jaxrl_e2e.core.trees import flatten
+from jaxrl_e2e.core import sets, spaces
+from jaxrl_e2e.core.trees import count_of, flatten, select_rows
 from jaxrl_e2e.core.types import Array, Observation, Psum, Trajectory
 from jaxrl_e2e.networks import images
 from jaxrl_e2e.networks.model import Model, Scaler
@@ -27,7 +27,7 @@ def _boxes(agent: Agent, space: spaces.Space) -> dict[str, spaces.Box]:
         path: part
         for path, part in spaces.by_path(space).items()
         if agent.normalize_obs and isinstance(part, spaces.Box)
-        if agent.normalize_booleans or not part.is_boolean
+        if not part.is_boolean or (agent.normalize_booleans and not part.in_set)
     }
 
 
@@ -35,11 +35,31 @@ def init(
     agent: Agent, space: spaces.Space, observation: Observation, psum: Psum
 ) -> dict[str, Moments]:
     """Moments by name, given the first observations: [N, ...]."""
-    moments, parts = rewards.init(agent), spaces.by_path(space, observation)
-    for path in _boxes(agent, space):
-        total, n = psum((parts[path].astype(jnp.float32).sum(0), jnp.float32(len(parts[path]))))
+    moments, valid = rewards.init(agent), jnp.ones(count_of(observation), bool)
+    for path, (x, counts) in _samples(agent, space, observation, valid).items():
+        kept = select_rows(counts, x, jnp.zeros_like(x)).astype(jnp.float32)
+        total, n = psum((kept.sum(0), counts.sum(dtype=jnp.float32)))
         moments[path] = Moments.near(total / n)
     return moments
+
+
+def _samples(
+    agent: Agent, space: spaces.Space, observation: Observation, valid: Array
+) -> dict[str, tuple[Array, Array]]:
+    """By path, the samples of each standardised part, and which of them count.
+
+    All items of a set share a normaliser, so each one that is present is a sample.
+    """
+    parts, present = spaces.by_path(space, observation), sets.presence(space, observation)
+
+    def of_part(path: str) -> tuple[Array, Array]:
+        if path not in present:
+            return parts[path], valid
+        both = parts[path], valid[..., None] & present[path]
+        x, counts = (jax.lax.collapse(x, valid.ndim - 1, valid.ndim + 1) for x in both)
+        return x, counts
+
+    return {path: of_part(path) for path in _boxes(agent, space)}
 
 
 def shapes(agent: Agent, space: spaces.Space) -> dict[str, Moments]:
@@ -61,10 +81,8 @@ def merge_observations(
 ) -> dict[str, Moments]:
     """The moments with the valid rows of these observations [T, N, ...] added."""
     for seen in agent.observations_to_normalize(observation):
-        parts = spaces.by_path(space, seen)
-        moments = moments | {
-            path: moments[path].merge(parts[path], valid, psum) for path in _boxes(agent, space)
-        }
+        samples = _samples(agent, space, seen, valid).items()
+        moments = moments | {path: moments[path].merge(*pair, psum) for path, pair in samples}
     return moments
 
 

@@ -1,6 +1,5 @@
 """Logged arrays as the env's spaces have them. What does not fit is refused, with its row."""
 
-import re
 from collections.abc import Callable
 
 import numpy as np
@@ -68,7 +67,7 @@ class Fields:
         """In the stored dtypes. A row that `is_unused`, as a terminal one is, may hold anything."""
 
         def part(path: str, leaf: Leaf) -> np.ndarray:
-            name = _dotted(path)
+            name = spaces.dotted(path)
             x = self._shaped(name, leaf.shape)
             is_ignored = is_unused.reshape(-1, *[1] * len(leaf.shape))
             x = self._finite(name, np.where(is_ignored & ~np.isfinite(x), 0, x))
@@ -89,7 +88,7 @@ class Fields:
         found: dict[type, list[np.ndarray]] = {Discrete: [], Box: []}
 
         def part(path: str, leaf: Leaf) -> None:
-            name = _dotted(path)
+            name = spaces.dotted(path)
             x = self._finite(name, self._shaped(name, leaf.shape)).astype(np.float64)
             if isinstance(leaf, Discrete):
                 is_outside, x_for_head = (
@@ -139,7 +138,3 @@ class Fields:
             )
         x = x.reshape(wanted).astype(np.uint8 if x.dtype == bool else x.dtype, copy=False)
         return x.swapaxes(0, 1).reshape(-1, *shape) if self._agents else x
-
-
-def _dotted(path: str) -> str:
-    return re.sub(r"\['?(.*?)'?\]", r".\1", path)

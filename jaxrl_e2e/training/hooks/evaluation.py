@@ -14,6 +14,7 @@ from jaxrl_e2e.program.sharded import ShardedProgram
 from jaxrl_e2e.program.state import Lineup
 from jaxrl_e2e.storage.array_names import BEST, Arrays, named
 from jaxrl_e2e.storage.metric_log import Row, rounded
+from jaxrl_e2e.storage.scores import COST_TOLERANCE
 from jaxrl_e2e.system.errors import Stopped
 from jaxrl_e2e.system.streams import warn
 from jaxrl_e2e.training.hooks.base import Hook, Start, View
@@ -60,14 +61,17 @@ class Evaluator(BestWeights):
         super().__init__(start)
         config, options = start.config, start.config.options
         self._config, self._has_warned = config, False
-        training = env_options(options)
+        self._scored = start.program.update.scored
+        training = env_options(options, agent_info=config.env.agent_info)
         first = config.num_members * config.agent.num_envs
         self._env = envs.make(
-            options.env, dataclasses.replace(training, info_keys=(), first_index=first)
+            options.env, dataclasses.replace(training, logged_info=(), first_index=first)
         )
         self._player = episodes.Player(
             self._env, start.program.update.teams, rules_of(config, start.program, greedy=True)
         )
+        if config.has_cost_limit:
+            self.columns = ("eval_cost", *self.columns)
         self._device = start.program.mesh.local_devices[0]
 
     def next_log_point(self, update: int) -> int:
@@ -89,7 +93,11 @@ class Evaluator(BestWeights):
             return
         for row, values in zip(rows, results.T.tolist(), strict=True):
             row |= dict(zip(self.columns, map(rounded, values), strict=True))
-        self._keep(lineup, results[-1], view.step)
+        scores = results[-1]
+        if self._config.has_cost_limit:  # Weights that break it are best only until others keep it.
+            limit = self._scored.floats(lineup.hyper)["cost_limit"]
+            scores = np.where(results[0] > limit * (1 + COST_TOLERANCE), -np.inf, scores)
+        self._keep(lineup, scores, view.step)
 
     def _keep(self, lineup: Lineup, scores: np.ndarray, step: int) -> None:
         now = weights_of(lineup)
@@ -114,7 +122,7 @@ class Evaluator(BestWeights):
         count, seed = self._config.options.eval_episodes, episodes.DURING_TRAINING
         played = self._player.play(lineup, count, seed, self._device)
         self._warn_if_cut(played)
-        return [played.returns.mean(1)]
+        return [played.costs.mean(1), played.returns.mean(1)][-len(self.columns) :]
 
     def _warn_if_cut(self, played: episodes.Episodes) -> None:
         if played.cut.any() and not self._has_warned:

@@ -5,6 +5,7 @@ import time
 
 import tqdm
 
+from jaxrl_e2e.program.metrics import EPISODE_COST
 from jaxrl_e2e.storage.metric_log import Row
 from jaxrl_e2e.storage.scores import PER_STEP, RATING, RETURN, WIN_RATE, iqm
 from jaxrl_e2e.system.formatting import count, number
@@ -18,7 +19,7 @@ class Console:
     def __init__(self, silent: bool):
         self.silent = silent
         self._bar: tqdm.tqdm | None = None
-        self._score, self._greedy, self._has_return = "return -", "", False
+        self._score, self._cost, self._greedy, self._has_return = "return -", "", "", False
         self._started = self._printed = time.monotonic()
 
     def say(self, message: str) -> None:
@@ -38,6 +39,8 @@ class Console:
         name = RETURN if self._has_return else PER_STEP
         if values := [row["eval_return"] for row in rows if row.get("eval_return") is not None]:
             self._greedy = f", greedy {number(iqm(values))}"
+        if values := [row[EPISODE_COST] for row in rows if row.get(EPISODE_COST) is not None]:
+            self._cost = f", cost {number(iqm(values))}"
         if values := [row[name] for row in rows if row[name] is not None]:
             self._score = (
                 f"{'return' if self._has_return else 'reward per step'} {number(iqm(values))}"
@@ -49,7 +52,7 @@ class Console:
         if frames > 1:
             speed += f", {count(rate * members * frames)} frames/s"
         left = tqdm.tqdm.format_interval((total - step) / rate)
-        score = self._score + self._greedy
+        score = self._score + self._cost + self._greedy
         text = f"{count(step)}/{count(total)} steps, {speed}, {score}, {left} left"
         if not self.silent and sys.stderr.isatty():
             if self._bar is None:

@@ -8,7 +8,7 @@ from jaxrl_e2e.config.config import Config
 from jaxrl_e2e.config.stored import FORMAT
 from jaxrl_e2e.core import settings
 from jaxrl_e2e.core.settings import Json
-from jaxrl_e2e.program.metrics import ACHIEVEMENT, team_column
+from jaxrl_e2e.program.metrics import ACHIEVEMENT, EPISODE_COST, team_column
 from jaxrl_e2e.program.state import CAUSES, State
 from jaxrl_e2e.storage import directory, file_names, files, metric_log, scores, snapshot
 from jaxrl_e2e.storage.bucket import paths as buckets
@@ -56,7 +56,8 @@ def speeds(config: Config, steps_per_second: float) -> Json:
 def _other_scores(config: Config) -> list[str]:
     teams = [team_column(name, scores.RETURN) for name in config.env.named_teams]
     achievements = [key for key in config.env.info_keys if key.startswith(ACHIEVEMENT)]
-    return [scores.WIN_RATE, scores.RATING] if config.rates_by_matches else teams + achievements
+    others = teams + achievements + [EPISODE_COST] * config.env.counts_cost
+    return [scores.WIN_RATE, scores.RATING] if config.rates_by_matches else others
 
 
 def write(
@@ -190,7 +191,7 @@ def _by_setting(members: list[Json]) -> str:
     groups: dict[tuple[float, ...], list[Json]] = {}
     for member in members:
         groups.setdefault(tuple(member["hyper"][name] for name in swept), []).append(member)
-    shown = scores.WIN_RATE, metric_log.CRAFTER_SCORE, "team/"
+    shown = scores.WIN_RATE, metric_log.CRAFTER_SCORE, "team/", EPISODE_COST
     others = [name for name in members[0] if name.startswith(shown)]
     rows: list[list[object]] = [[*swept, "seeds", *others, f"{key} (IQM)", "by seed"]]
     for values, group in groups.items():

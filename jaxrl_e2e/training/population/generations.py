@@ -145,10 +145,10 @@ class Generations(Hook):
             if np.isfinite(ratings := late.mean_or_latest(RATING)).any():
                 return RATING, ratings.tolist()
             if not any(late.episodes):
-                return PER_STEP, late.mean_or_latest(PER_STEP).tolist()
+                return PER_STEP, late.for_ranking(PER_STEP).tolist()
             # Where others ended episodes and this one did not, its return so far stands in.
             so_far = running.high.mean(1, np.float64)
-            return RETURN, np.where(late.episodes, late.mean_or_latest(RETURN), so_far).tolist()
+            return RETURN, np.where(late.episodes, late.for_ranking(RETURN), so_far).tolist()
 
         measure, scores = cluster.by_leader(score)
         finite = np.nan_to_num(scores, nan=-1e30, posinf=-1e30, neginf=-1e30)

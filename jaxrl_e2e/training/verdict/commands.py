@@ -13,7 +13,8 @@ from jaxrl_e2e.core.types import ENV_PREFIX
 from jaxrl_e2e.storage import directory
 from jaxrl_e2e.system.usercode import IN_MEMORY
 
-_OPENS_ENV = "env", "env_kwargs", "env_params", "env_python", "drop_obs", "mask_actions", "teams"
+_OPENS_ENV = ["env", "env_kwargs", "env_params", "env_python"]
+_OPENS_ENV += ["drop_obs", "max_items", "mask_actions", "teams"]
 
 
 @dataclasses.dataclass(frozen=True)

@@ -10,7 +10,8 @@ from jaxrl_e2e.core import schedules
 from jaxrl_e2e.core.settings import Json
 from jaxrl_e2e.core.types import ENV_PREFIX
 from jaxrl_e2e.evaluation.baselines import IDLE, RANDOM, Baseline
-from jaxrl_e2e.storage.scores import PER_STEP, RATING, RETURN
+from jaxrl_e2e.program.metrics import EPISODE_COST
+from jaxrl_e2e.storage.scores import COST_TOLERANCE, PER_STEP, RATING, RETURN
 from jaxrl_e2e.system.formatting import number, plural
 from jaxrl_e2e.training.verdict import curves
 from jaxrl_e2e.training.verdict.commands import Commands
@@ -67,6 +68,13 @@ def diagnose(evidence: Evidence, commands: Commands) -> list[Json]:
     found: dict[str, str] = {}
     if lost := [member for member in members if member["status"] != "ok"]:
         found["diverged"] = _divergence(lost, commands.for_setting(setting_of(lost[0])))
+    if over := [m for m in members if m["status"] == "ok" and _breaks_limit(m)]:
+        cost, limit = number(over[0][EPISODE_COST]), number(_limit_of(over[0]))
+        found["over_cost_limit"] = (
+            f"{_named(over)} ended over the cost limit, the first at {cost} for a limit of "
+            f"{limit}. Either the run is too short, or no policy can keep to that limit. Try: "
+            f"{commands.train_longer()}"
+        )
     for on_env in by_setting(members, ENV_PREFIX) if evidence.columns else ():
         if seeds := best_setting(on_env)[0]:
             setting = setting_of(seeds[0])
@@ -74,6 +82,17 @@ def diagnose(evidence: Evidence, commands: Commands) -> list[Json]:
             for code, text in _Setting(evidence, seeds, commands.for_setting(setting)).findings():
                 found.setdefault(code, f"With {label}: {text}" if label else text)
     return [{"code": code, "text": text} for code, text in found.items()]
+
+
+def _limit_of(member: Json) -> float | None:
+    """The cost limit at the end of its schedule, if it has one."""
+    limit = member["hyper"].get("cost_limit")
+    return limit and float(str((schedules.ends_of(limit) or [limit])[-1]))
+
+
+def _breaks_limit(member: Json) -> bool:
+    limit, cost = _limit_of(member), member.get(EPISODE_COST)
+    return limit is not None and cost is not None and cost > limit * (1 + COST_TOLERANCE)
 
 
 def _divergence(lost: Sequence[Json], commands: Commands) -> str:
@@ -118,8 +137,11 @@ class _Setting:
 
     def findings(self) -> Iterator[tuple[str, str]]:
         failures = [*self._no_episode_ended(), *self._no_reward_seen()]
-        collapse = [] if failures else list(self._collapsed())
-        failures = failures or ([] if collapse else list(self._no_better_than_baseline()))
+        # Under a cost limit a return may rightly fall, and random play may spend far more.
+        is_limited = _limit_of(self._seeds[0]) is not None
+        collapse = [] if failures or is_limited else list(self._collapsed())
+        if not (failures or collapse or is_limited):
+            failures = list(self._no_better_than_baseline())
         yield from self._episodes_end_at_once(has_failed=bool(failures))
         if failures:
             yield from self._fault_of_env(has_reward=failures[-1][0] != "no_reward_seen")

@@ -4,6 +4,7 @@ import json
 from collections.abc import Sequence
 
 from jaxrl_e2e.core.settings import Json
+from jaxrl_e2e.program.metrics import EPISODE_COST
 from jaxrl_e2e.storage import scores
 from jaxrl_e2e.system.formatting import number
 
@@ -34,8 +35,10 @@ def best_setting(members: Sequence[Json]) -> tuple[list[Json], float | None]:
 def headline(summary: Json) -> str:
     """As "return 487.0, beside 22.1 for random play and 9.4 for idle play"."""
     members = summary["members"]
-    measure, (_, score) = scores.measure_of(members), best_setting(members)
+    measure, (seeds, score) = scores.measure_of(members), best_setting(members)
     text = "no score" if score is None else f"{_MEASURES[measure]} {number(score)}"
+    if costs := [seed[EPISODE_COST] for seed in seeds if seed.get(EPISODE_COST) is not None]:
+        text += f" at a cost of {number(scores.iqm(costs))}"
     if score is not None and len(by_setting(members)) > 1:
         text += " with the best setting"
     if measure == scores.RATING:

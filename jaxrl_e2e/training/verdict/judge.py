@@ -93,7 +93,9 @@ class Judge:
         config.env.close()
         first = config.num_members * config.agent.num_envs
         first += episodes.most_host_envs() if config.options.eval_every else 0
-        options = dataclasses.replace(env_options(config.options), info_keys=(), first_index=first)
+        options = dataclasses.replace(
+            env_options(config.options), logged_info=(), first_index=first
+        )
         with contextlib.closing(envs.make(config.options.env, options)) as env:
             yield env
 
