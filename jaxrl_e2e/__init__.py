@@ -37,7 +37,7 @@ if TYPE_CHECKING:
     from jaxrl_e2e.program.statistics.moments import Moments
     from jaxrl_e2e.system.errors import RunError, UsageError
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "DQN",
     "IMPALA",

@@ -51,7 +51,7 @@ class _Forms:
         return -abs(achieved - desired).sum(-1)
 
 
-def demonstrations(masks, goals, choices, sets):
+def demonstrations(masks, goals, choices, sets=False):
     """Ten episodes of one step."""
     env, random = _Forms(), np.random.default_rng(0)
     env._choose_form(goals, choices, sets)

@@ -76,6 +76,7 @@ class ProcessPool:
         self._step_limit = limit_of("step", request.timeout)
         self._deadline: float | None = None
         self._is_late, self._closed = False, threading.Event()
+        self._first_failure: int | None = None  # The exit status of a worker that we did not kill.
         starts = np.arange(0, num_envs, layout.vector_size or 1)  # Of each simulator.
         shares = np.array_split(starts, min(request.workers, len(starts)))
         self._rows = [slice(*x) for x in itertools.pairwise([*(x[0] for x in shares), num_envs])]
@@ -93,7 +94,7 @@ class ProcessPool:
             )
             for rows in self._rows
         ]
-        self._replies = {x: worker.ByteReader(x.replies.fileno()) for x in self._workers}
+        self._replies = {x: worker.ByteReader(x.replies) for x in self._workers}
         threading.Thread(target=self._watch, daemon=True).start()
 
     def reset(self, seeds: list[int]) -> None:
@@ -167,20 +168,21 @@ class ProcessPool:
             deadline = self._deadline
             self._is_late = deadline is not None and time.monotonic() > deadline
             # A dead worker's pipe stays open while a process that it forked lives on.
-            if self._is_late or any(w.process.poll() not in (None, 0) for w in self._workers):
+            self._first_failure = next(
+                filter(None, (w.process.poll() for w in self._workers)), None
+            )
+            if self._is_late or self._first_failure:
                 return self.kill()
 
     def _cause_of_death(self, failed: subprocesses.Worker) -> str:
-        codes = [failed.process.wait(), *(other.process.poll() for other in self._workers)]
-        code = next((c for c in codes if c and c != -9), codes[0]) or 0  # We killed the others.
-        how = subprocesses.Exited(code)
+        how = subprocesses.Exited(self._first_failure or failed.process.wait())
         return f"A worker process died: it {how}. To debug the env, use --env_workers=0."
 
 
 def _request(process: subprocesses.Worker, byte: bytes) -> None:
     try:  # noqa: SIM105 (`suppress` would add a microsecond to every step.)
-        os.write(process.requests.fileno(), byte)
-    except OSError:  # It has died, which the wait for its reply reports.
+        process.requests.file.write(byte)
+    except (OSError, ValueError):  # It has died, which the wait for its reply reports.
         pass
 
 

@@ -15,7 +15,7 @@ import weakref
 from typing import Any
 
 from jaxrl_e2e.envs.host import wire
-from jaxrl_e2e.system import subprocesses
+from jaxrl_e2e.system import channel, subprocesses
 from jaxrl_e2e.system.errors import RunError, UsageError
 
 # The adapters catch these to learn what an env offers.
@@ -31,8 +31,9 @@ class _Server:
         self._python, self._lock = builder.python, threading.Lock()
         ours = ("PYTHONPATH", "PYTHONHOME", "VIRTUAL_ENV")  # These would give it our packages.
         try:
+            python = shutil.which(builder.python) or builder.python
             self.worker = subprocesses.Worker(
-                [shutil.which(builder.python) or builder.python, wire.__file__, builder.reference],
+                [python, wire.__file__, builder.reference, channel.__file__],
                 environment={name: x for name, x in os.environ.items() if name not in ours},
             )
         except OSError as error:

@@ -15,6 +15,7 @@ import importlib
 import importlib.util
 import inspect
 import os
+import runpy
 import signal
 import subprocess
 import sys
@@ -22,7 +23,6 @@ import threading
 import time
 import traceback
 from collections.abc import Mapping
-from multiprocessing.connection import Connection
 from typing import Any
 
 MASK_METHOD = "action_masks"
@@ -208,14 +208,14 @@ def _exit_with_parent(parent: int) -> None:
 
 
 def _serve() -> None:
-    atexit.register(_end_simulators)  # It runs last, so the envs' handlers have their turn.
-    requests, replies = Connection(os.dup(0)), Connection(os.dup(1))
-    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
-    os.dup2(2, 1)
+    """Its arguments are the env's reference, and the path of `channel.py`."""
     del sys.path[0]  # This folder, whose modules would hide the env's.
+    requests, replies = runpy.run_path(sys.argv[2])["to_parent"]()
     for number in (signal.SIGINT, signal.SIGTERM):  # The trainer saves first, and then ends this.
         signal.signal(number, lambda *_: None)
-    threading.Thread(target=_exit_with_parent, args=(os.getppid(),), daemon=True).start()
+    if hasattr(os, "killpg"):  # Otherwise this ends with its requests, or the trainer ends it.
+        atexit.register(_end_simulators)  # It runs last, so the envs' handlers have their turn.
+        threading.Thread(target=_exit_with_parent, args=(os.getppid(),), daemon=True).start()
     server = None
     with contextlib.suppress(EOFError):
         while True:

@@ -29,6 +29,7 @@ from jaxrl_e2e.envs.host.repeat import Repeat
 from jaxrl_e2e.envs.host.simulators import Factory, PythonEnv, Simulator, limit_of
 from jaxrl_e2e.envs.host.vector import VectorEnv
 from jaxrl_e2e.system import signals, usercode
+from jaxrl_e2e.system.channel import Channel
 from jaxrl_e2e.system.errors import RunError, UsageError
 from jaxrl_e2e.system.subprocesses import Parent
 
@@ -44,16 +45,18 @@ class ByteReader:
     Waking a process takes longer than a step of a cheap env, most of all in a virtual machine.
     """
 
-    def __init__(self, descriptor: int):
-        self._descriptor, self._poll = descriptor, select.poll()
-        self._poll.register(descriptor, select.POLLIN)
+    def __init__(self, channel: Channel):
+        self._file, self._poll = channel.file, None
+        if hasattr(select, "poll"):  # Windows cannot, so there it sleeps at once.
+            self._poll = select.poll()
+            self._poll.register(channel.file, select.POLLIN)
 
     def read(self) -> bytes:
         """The next byte, or none if the other side has closed."""
         until = time.perf_counter() + _SPIN_SECONDS
-        while not self._poll.poll(0) and time.perf_counter() < until:
+        while self._poll and not self._poll.poll(0) and time.perf_counter() < until:
             os.sched_yield()  # The other side may be waiting for this core.
-        return os.read(self._descriptor, 1)
+        return self._file.read(1)
 
 
 class Assignment(NamedTuple):
@@ -170,13 +173,13 @@ def main(
         assignment: This worker's envs.
         timeout: Seconds that a reset may take.
     """
-    requests, replies = ByteReader(parent.requests.fileno()), parent.replies.fileno()
+    requests, replies = ByteReader(parent.requests), parent.replies.file
     for number in signals.STOP_SIGNALS:  # Schedulers signal every process of a job.
         signal.signal(number, lambda *_: None)
 
     def report(message: object) -> None:
         with contextlib.suppress(OSError):
-            os.write(replies, MESSAGE)
+            replies.write(MESSAGE)
             parent.replies.send(message)
 
     def announced(what: str, call: Callable[[], PythonEnv]) -> PythonEnv:
@@ -186,14 +189,14 @@ def main(
     with contextlib.ExitStack() as closing:
         try:
             memory = _attach(memory_name)
-            os.write(replies, DONE)
+            replies.write(DONE)
             factory, layout = pickle.loads(pickled)
             if isinstance(factory.target, str):
                 usercode.load(factory.target)
             envs = EnvBatch(layout, Buffers(layout, num_envs, memory), assignment)
             closing.callback(envs.close)
             envs.start(factory, announced)
-            os.write(replies, DONE)
+            replies.write(DONE)
             while request := requests.read():
                 if request == STEP:
                     envs.step()
@@ -202,7 +205,7 @@ def main(
                 else:
                     report(_call(envs, *parent.requests.recv()))
                     continue
-                os.write(replies, DONE)
+                replies.write(DONE)
         except BaseException as error:
             cause = str(error) if isinstance(error, UsageError) else "\n" + traceback.format_exc()
             report(RunError(cause))

@@ -20,7 +20,7 @@ class Constellation(ParallelEnv):
         self.random = np.random.default_rng()
 
     def observation_space(self, agent):
-        others = rl.Set(spaces.Box(0, 1, (physics.TARGETS,)), len(self.possible_agents))
+        others = rl.Set(spaces.Box(0, 1, (physics.TARGETS,)), len(self.possible_agents) - 1)
         return {"own": spaces.Box(0, 1, (physics.FEATURES,)), "others": others}
 
     def action_space(self, agent):
@@ -63,9 +63,9 @@ class Constellation(ParallelEnv):
         vars(self).update(state)
 
     def _observe(self):
-        own, seen, hears = physics.observe(np, self.phases, self.time, self.staleness)
+        own, others = physics.observe(np, self.phases, self.time, self.staleness).values()
         return {
-            agent: {"own": own[i], "others": {"items": seen, "present": hears[i]}}
+            agent: {"own": own[i], "others": {name: x[i] for name, x in others.items()}}
             for i, agent in enumerate(self.possible_agents)
         }
 

@@ -27,20 +27,15 @@ class Constellation(rl.DeviceEnv):
         self.time_limit, self.num_agents = seconds, observers
         self.observation_space = {
             "own": rl.Box(0, 1, (physics.FEATURES,)),
-            "others": rl.Set(rl.Box(0, 1, (physics.TARGETS,)), observers),
+            "others": rl.Set(rl.Box(0, 1, (physics.TARGETS,)), observers - 1),
         }
 
     def reset_one(self, key):
         phases = jax.random.uniform(key, (self.num_agents + physics.TARGETS,))
         state = State(phases, jnp.int32(0), jnp.ones(physics.TARGETS))
-        return state, rl.TimeStep(self._observe(state))
+        return state, rl.TimeStep(physics.observe(jnp, *state))
 
     def step_one(self, state, action, key):
         staleness, rewards = physics.advance(jnp, *state, action)
         state = State(state.phases, state.time + 1, staleness)
-        return state, rl.TimeStep(self._observe(state), rewards)
-
-    def _observe(self, state):
-        own, seen, hears = physics.observe(jnp, *state)
-        items = jnp.broadcast_to(seen, (self.num_agents, *seen.shape))
-        return {"own": own, "others": {"items": items, "present": hears}}
+        return state, rl.TimeStep(physics.observe(jnp, *state), rewards)

@@ -38,8 +38,10 @@ def advance(xp, phases, time, staleness, choices):
 
 
 def observe(xp, phases, time, staleness):
-    """Each observer's own FEATURES, the targets that each can see, and whom each hears from."""
+    """Each observer's own FEATURES, and its set of the others: the targets that those can see."""
     seen = visibility(xp, phases, time)
     own = xp.concatenate([seen, xp.broadcast_to(staleness, seen.shape), seen * staleness], 1)
-    hears = (cosines(xp, phases, time)[:, :-TARGETS] > RANGE) & ~xp.eye(len(seen), dtype=bool)
-    return own, seen, hears
+    observer = xp.arange(len(seen))[:, None]
+    others = (observer + xp.arange(1, len(seen))) % len(seen)
+    hears = cosines(xp, phases, time)[observer, others] > RANGE
+    return {"own": own, "others": {"items": seen[others], "present": hears}}

@@ -2,6 +2,7 @@
 
 import json
 import os
+import platform
 import socket
 import sys
 import threading
@@ -36,10 +37,19 @@ def is_requested(placement: Placement) -> bool:
     return placement.distributed or placement.coordinator is not None
 
 
+def require_collectives(flag: str) -> None:
+    if platform.system() == "Windows":  # Its jaxlib has no Gloo.
+        raise UsageError(
+            f"On Windows, JAX cannot train one run in several processes. Leave out {flag}, or use "
+            "Linux, as in WSL."
+        )
+
+
 def join(placement: Placement, gpus: tuple[int, ...] | None) -> None:
     """Connect to the other processes, if the flags name any."""
     if not is_requested(placement) or jax.distributed.is_initialized():
         return
+    require_collectives("--distributed" if placement.distributed else "--coordinator")
     arguments: Values = {}
     if placement.coordinator is not None:
         host, _, port = placement.coordinator.rpartition(":")

@@ -10,6 +10,7 @@ import jax
 import psutil
 
 from jaxrl_e2e.system.errors import UsageError, first_line
+from jaxrl_e2e.system.subprocesses import allowed_cores
 
 CGROUP = Path("/sys/fs/cgroup")
 
@@ -26,12 +27,6 @@ def _limits(*names: str) -> list[list[str]]:
         with contextlib.suppress(OSError):
             found.append([word for name in names for word in (folder / name).read_text().split()])
     return [words for words in found if words and words[0].isdigit()]
-
-
-def allowed_cores() -> list[int]:
-    """The numbers of the cores in this process's affinity mask."""
-    has_mask = hasattr(os, "sched_getaffinity")
-    return sorted(os.sched_getaffinity(0)) if has_mask else list(range(os.cpu_count() or 1))
 
 
 def usable_cores() -> int:

@@ -26,7 +26,7 @@ def allocate(options: Options, workers: int | None, platform: str, present: int)
             "counts those of one worker, and --device_ids lists those of all."
         )
     groups = [ids[i : i + each] for i in range(0, len(ids) - each + 1, each)]
-    count, mask = workers or len(groups), resources.allowed_cores()
+    count, mask = workers or len(groups), subprocesses.allowed_cores()
     # Under a container's quota the mask is wider than the cores that may be used.
     blocks = np.array_split(mask, present if platform == "cpu" else min(count, len(mask)))
     allocated = []
@@ -55,6 +55,7 @@ class WorkerPool:
         self.resources = allocated
         self._objects = subprocesses.serialize(objects, "The search")
         self._workers: dict[int, Worker] = {}
+        self._is_interrupted = False
 
     def start(self, number: int) -> Worker:
         if number not in self._workers:
@@ -74,7 +75,8 @@ class WorkerPool:
         try:
             reply = self._workers[number].receive()
         except Exited as exited:
-            status = "stopped" if -exited.status in STOP_SIGNALS else "crashed"
+            is_stopped = self._is_interrupted or -exited.status in STOP_SIGNALS
+            status = "stopped" if is_stopped else "crashed"
             reply = {"status": status, "cause": f"The worker process {exited}.", "is_last": True}
         if reply.pop("is_last", False):
             self._workers.pop(number).close()
@@ -82,6 +84,7 @@ class WorkerPool:
 
     def interrupt(self) -> None:
         """Ask each worker to save its trial."""
+        self._is_interrupted = True
         for worker in self._workers.values():
             worker.send(signal.SIGTERM)
 

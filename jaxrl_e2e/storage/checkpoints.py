@@ -8,9 +8,9 @@ import contextlib
 import hashlib
 import json
 import logging
-import os
 import re
 import shutil
+import sys
 import tempfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -88,11 +88,17 @@ class Checkpoint(NamedTuple):
 @contextlib.contextmanager
 def plain_path(folder: Path) -> Iterator[Path]:
     """The folder, by a path that orbax cannot misread: it takes paths for globs and for URLs."""
-    if re.fullmatch(r"[\w/.-]+", str(folder), re.ASCII) and "orbax" not in str(folder):
+    if re.fullmatch(r"([A-Z]:)?[\w/.~ -]+", folder.as_posix()) and "orbax" not in str(folder):
         yield folder
         return
     with tempfile.TemporaryDirectory() as links:
-        (link := Path(links, "folder")).symlink_to(folder, target_is_directory=True)
+        link = Path(links, "folder")
+        if sys.platform == "win32":  # There a symbolic link needs an administrator.
+            import _winapi
+
+            _winapi.CreateJunction(str(folder), str(link))
+        else:
+            link.symlink_to(folder)
         yield link
 
 
@@ -105,7 +111,7 @@ def steps_in(run_dir: Path) -> list[int]:
 def hash_file(path: Path, sync: bool = False) -> str:
     with open(path, "r+b" if sync else "rb") as file:
         if sync:
-            os.fsync(file.fileno())
+            files.sync(file)
         return hashlib.file_digest(cast(Any, file), "sha256").hexdigest()
 
 
@@ -157,7 +163,7 @@ def set_aside_after(run_dir: Path, step: int) -> None:
             kept = run_dir / file_names.DAMAGED / str(later)
             shutil.rmtree(kept, ignore_errors=True)
             kept.parent.mkdir(exist_ok=True)
-            os.replace(run_dir / CHECKPOINTS / str(later), kept)
+            files.replace(run_dir / CHECKPOINTS / str(later), kept)
     if files.read_json(run_dir / file_names.NEWEST) != step:
         files.write_json(run_dir / file_names.NEWEST, step)
 

@@ -3,14 +3,38 @@
 import contextlib
 import json
 import os
+import platform
+import time
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 from jaxrl_e2e.core import settings
 from jaxrl_e2e.core.settings import Json
 from jaxrl_e2e.storage.bucket import paths as buckets
 from jaxrl_e2e.system.errors import RunError, UsageError
+
+_REPLACE_TRIES, _REPLACE_PAUSE_SECONDS = 50, 0.1
+
+
+def sync(file: IO[bytes]) -> None:
+    """Put what was written on the disk itself. On macOS, `fsync` leaves it in the drive's cache."""
+    file.flush()
+    os.fsync(file.fileno())
+    if platform.system() == "Darwin":
+        import fcntl
+
+        with contextlib.suppress(OSError):  # A network's file system may not have it.
+            fcntl.fcntl(file, fcntl.F_FULLFSYNC)  # type: ignore[attr-defined]
+
+
+def replace(source: Path, target: Path) -> None:
+    """`os.replace`. Windows refuses that while a reader or a virus scanner has either one open."""
+    for _ in range(_REPLACE_TRIES if platform.system() == "Windows" else 0):
+        with contextlib.suppress(PermissionError):
+            return os.replace(source, target)
+        time.sleep(_REPLACE_PAUSE_SECONDS)
+    os.replace(source, target)
 
 
 @contextlib.contextmanager
@@ -20,8 +44,8 @@ def replacing(path: Path) -> Iterator[Path]:
     try:
         yield partial
         with open(partial, "r+b") as file:
-            os.fsync(file.fileno())
-        os.replace(partial, path)
+            sync(file)
+        replace(partial, path)
     finally:
         with contextlib.suppress(OSError):
             partial.unlink()

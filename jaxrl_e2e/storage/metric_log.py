@@ -3,7 +3,6 @@
 import collections
 import itertools
 import math
-import os
 import shutil
 from collections.abc import Iterator
 from pathlib import Path
@@ -169,4 +168,4 @@ class MetricLog:
                 file.write(self._waiting[file.tell() - self._size :])
             self._size, self._waiting = file.tell(), b""
             if sync:
-                os.fsync(file.fileno())
+                files.sync(file)

@@ -130,9 +130,9 @@ class Saver:
         self._run_dir.check()
         folder.mkdir(exist_ok=True)
         if (folder / path.name).exists():
-            os.replace(folder / path.name, self._staging / "replaced")
-        os.replace(path, folder / path.name)
+            files.replace(folder / path.name, self._staging / "replaced")
+        files.replace(path, folder / path.name)
         files.write_json(self._folder / file_names.NEWEST, int(path.name))
         for old in checkpoints.steps_in(self._folder)[self._keep :]:
             # A rename, so that none is left half gone.
-            os.replace(folder / str(old), self._staging / f"old_{old}")
+            files.replace(folder / str(old), self._staging / f"old_{old}")

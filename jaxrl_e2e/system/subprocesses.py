@@ -1,4 +1,4 @@
-"""Worker processes, and the one channel to them: a `multiprocessing` connection each way.
+"""Worker processes, each with one `Channel` for its requests and one for its replies.
 
 A worker is a fresh interpreter that calls a function of this package, so the user's script is never
 imported again and needs no `__main__` guard. This module imports no JAX.
@@ -16,18 +16,19 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from multiprocessing.connection import Connection, Pipe, wait
+from concurrent import futures
 from typing import Any, NamedTuple
 
 import cloudpickle
 import psutil
 
-from jaxrl_e2e.system import redaction, signals, streams
+from jaxrl_e2e.system import channel, redaction, signals, streams
 from jaxrl_e2e.system.errors import UsageError
 
 _MATH_LIBRARIES = "OMP_NUM", "OPENBLAS_NUM", "MKL_NUM", "VECLIB_MAXIMUM", "NUMEXPR_NUM", "NUMBA_NUM"
 CLOSING_SECONDS = 2  # For a worker to close its envs.
 GC_THRESHOLD = 50_000  # At Python's default, collecting is a tenth of the time to trace a program.
+_given_cores: list[int] = []  # If this process is a worker that trains.
 
 
 class Share(NamedTuple):
@@ -68,19 +69,22 @@ class Worker:
     """
 
     def __init__(self, command: list[str], environment: dict[str, str], files: Sequence[int] = ()):
-        stdin, self.requests = Pipe(duplex=False)
-        self.replies, stdout = Pipe(duplex=False)
-        with stdin, stdout:
+        stdin, self.requests = channel.pipe()
+        self.replies, stdout = channel.pipe()
+        with stdin.file, stdout.file:
             self.process = subprocess.Popen(
                 command,
-                stdin=stdin.fileno(),
-                stdout=stdout.fileno(),
+                stdin=stdin.file,
+                stdout=stdout.file,
                 env=environment,
                 pass_fds=files,
-                start_new_session=True,  # Ctrl-C is for the parent, which then stops its workers.
+                # Ctrl-C is for the parent, which then stops its workers.
+                start_new_session=True,
+                creationflags=getattr(subprocess, "CREATE_NEW_PROCESS_GROUP", 0),
             )
         self._root = psutil.Process(self.process.pid)
         self._descendants: set[psutil.Process] = set()
+        self._expected: futures.Future[Any] | None = None
 
     def send(self, message: object) -> None:
         """If the worker has ended, this does nothing, and the next `receive` says so."""
@@ -89,10 +93,25 @@ class Worker:
 
     def receive(self) -> Any:
         """Wait for its next message. If it ends instead, close it and raise `Exited`."""
+        expected, self._expected = self._expected, None
         try:
-            return self.replies.recv()
+            return expected.result() if expected else self.replies.recv()
         except (EOFError, OSError):
             raise Exited(self.close(patience=CLOSING_SECONDS)) from None
+
+    def expect(self) -> futures.Future[Any]:
+        """What `receive` will give next. A thread waits for it, as Windows cannot poll a pipe."""
+
+        def wait(future: futures.Future[Any]) -> None:
+            try:
+                future.set_result(self.replies.recv())
+            except Exception as error:
+                future.set_exception(error)
+
+        if self._expected is None:
+            self._expected = futures.Future()
+            threading.Thread(target=wait, args=(self._expected,), daemon=True).start()
+        return self._expected
 
     def remember_descendants(self) -> None:
         """So that `kill` finds those in other sessions even after the worker has crashed."""
@@ -117,8 +136,8 @@ class Worker:
 class Parent(NamedTuple):
     """The parent, as its worker sees it."""
 
-    requests: Connection
-    replies: Connection
+    requests: channel.Channel
+    replies: channel.Channel
 
     def listen(self) -> queue.SimpleQueue[Any]:
         """A queue of the requests from now on. A signal among them is raised in this process.
@@ -133,7 +152,7 @@ class Parent(NamedTuple):
                     if not isinstance(request := self.requests.recv(), signal.Signals):
                         inbox.put(request)
                     elif not signals.received():  # A scheduler may have signalled every process.
-                        os.kill(os.getpid(), request)
+                        signal.raise_signal(request)
             finally:
                 _kill_worker(psutil.Process())
 
@@ -159,6 +178,7 @@ def start(
         arguments: Values that `pickle` can send. Pass the user's objects through `serialize`.
     """
     variables = {f"{library}_THREADS": "1" for library in _MATH_LIBRARIES}
+    variables |= {"NPROC": str(len(cores))} if cores else {}  # XLA's threads, where no mask says.
     variables["PYTHONPATH"] = os.pathsep.join(filter(None, sys.path))
     command = [sys.executable, "-P", "-c", f"import {__name__} as x; x._serve()", main.__module__]
     worker = Worker(command, os.environ | variables | dict(environment), files)
@@ -169,8 +189,17 @@ def start(
 
 def first_to_reply(workers: Mapping[int, Worker], seconds: float) -> int | None:
     """The key of a worker that has a message or has ended, or None after these seconds."""
-    ready = wait([worker.replies for worker in workers.values()], seconds)
-    return next((key for key, worker in workers.items() if worker.replies in ready), None)
+    if not workers:
+        time.sleep(seconds)
+    futures.wait([worker.expect() for worker in workers.values()], seconds, futures.FIRST_COMPLETED)
+    return next((key for key, worker in workers.items() if worker.expect().done()), None)
+
+
+def allowed_cores() -> list[int]:
+    """The numbers of the cores in this process's affinity mask, or without one, in its share."""
+    if hasattr(os, "sched_getaffinity"):
+        return sorted(os.sched_getaffinity(0))
+    return list(_given_cores or range(os.cpu_count() or 1))
 
 
 def serialize(objects: object, what: str, alternative: str = "") -> bytes:
@@ -185,9 +214,7 @@ def serialize(objects: object, what: str, alternative: str = "") -> bytes:
 
 
 def _serve() -> None:
-    parent = Parent(Connection(os.dup(0), writable=False), Connection(os.dup(1), readable=False))
-    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
-    os.dup2(2, 1)
+    parent = Parent(*channel.to_parent())
     streams.make_safe()
     request: _Start = parent.requests.recv()
     sys.path[:] = request.path
@@ -195,6 +222,7 @@ def _serve() -> None:
     threading.Thread(target=_exit_with, args=(request.parent_id,), daemon=True).start()
     if request.cores:  # Before JAX is imported, which sizes its threads by the cores it may use.
         gc.set_threshold(GC_THRESHOLD)
+        _given_cores.extend(request.cores)
         if hasattr(os, "sched_setaffinity"):
             os.sched_setaffinity(0, request.cores)
     pickle.loads(request.call)(parent)
@@ -226,5 +254,7 @@ def _kill(processes: Iterable[psutil.Process]) -> None:
 def _kill_worker(worker: psutil.Process) -> None:
     """Kill its tree, and its process group, which also has the orphans that have left the tree."""
     _kill(_descendants_of(worker))
-    with contextlib.suppress(OSError):
-        os.killpg(worker.pid, signal.SIGKILL)
+    if hasattr(os, "killpg"):
+        with contextlib.suppress(OSError):
+            os.killpg(worker.pid, signal.SIGKILL)
+    _kill([worker])

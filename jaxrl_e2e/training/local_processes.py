@@ -41,6 +41,7 @@ def run(
     placement = settings.make(Placement, request.values)
     if (placement.local_processes or 1) == 1 or placement.dry_run:
         return task(request, callback)
+    cluster.require_collectives("--local_processes")
     shares = divide(placement, *hardware.find_devices(placement.platform))
     pickled = subprocesses.serialize((task, request), "The run", "leave out --local_processes")
     workers: list[Worker] = []
@@ -82,7 +83,7 @@ def divide(placement: Placement, platform: str, present: int) -> list[Share]:
         )
     host = (placement.process_id or 0) if cluster.is_requested(placement) else 0
     port, *tpu_ports = _free_ports(1 + count)
-    each, mask = len(ids) // count, resources.allowed_cores()
+    each, mask = len(ids) // count, subprocesses.allowed_cores()
     blocks, workers = np.array_split(mask, min(count, len(mask))), placement.env_workers
     workers = resources.usable_cores() if workers is None else workers
     shares = []

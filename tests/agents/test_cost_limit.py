@@ -85,7 +85,7 @@ def test_the_cost_ends_at_each_limit_with_the_best_return_that_it_allows():
 
 @pytest.mark.parametrize("repeat", [1, 3])
 @pytest.mark.parametrize("env", [Meter, SafetyMeter])
-def test_an_episode_s_cost_is_the_sum_over_the_raw_env_s_steps(env, repeat, capsys):
+def test_an_episode_s_cost_is_the_sum_over_the_raw_env_s_steps(env, repeat):
     run = rl.train(env, cost_limit=5, action_repeat=repeat, eval_every=64, **SHORT)
     assert set(run.metrics["episode_cost"].ravel()) == {10}
     assert np.nanmax(run.metrics["eval_cost"]) == 10
@@ -93,7 +93,6 @@ def test_an_episode_s_cost_is_the_sum_over_the_raw_env_s_steps(env, repeat, caps
     assert "at 10 for a limit of 5" in run.summary["diagnosis"][0]["text"]
     (member,) = rl.evaluate(run, env, episodes=3)["members"]
     assert list(member["costs"]) == [10, 10, 10]
-    assert "mean cost" in capsys.readouterr().out
 
 
 def test_an_agent_gets_the_entries_that_it_asks_for():

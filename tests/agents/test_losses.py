@@ -21,6 +21,8 @@ class Given:
     def __call__(self, params, inputs):
         return params
 
+    apply = __call__
+
     def scale_reward(self, reward):
         return reward
 

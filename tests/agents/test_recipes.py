@@ -100,7 +100,7 @@ def test_value_clipping_on_paper():
     class Fixed:
         head = DiscreteHead(rl.Discrete(2))
 
-        def __call__(self, params, inputs):
+        def apply(self, params, inputs):
             return rl.Prediction(jnp.zeros((3, 2)), jnp.array([2.0, 0.1, -1]))
 
     zeros, target = jnp.zeros(3), jnp.full(3, 3.0)

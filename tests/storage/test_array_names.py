@@ -24,7 +24,9 @@ def test_every_field_that_is_saved_has_a_pinned_name(agent):
 
 def test_names_come_from_the_table_and_any_key_survives(monkeypatch):
     monkeypatch.setitem(
-        array_names.STORED_NAMES, EpisodeStats, {"score": "s", "length": "n", "is_partial": "p"}
+        array_names.STORED_NAMES,
+        EpisodeStats,
+        {"score": "s", "length": "n", "is_partial": "p", "cost": "c"},
     )
     assert array_names.named({"a": EpisodeStats(1, (2,))}, "x") == {"x.a.s": 1, "x.a.n.0": 2}
     tree = {"a.b": {"c/d %": 1}, "é": 2}

@@ -1,5 +1,6 @@
 """`--local_processes`."""
 
+import os
 import signal
 import time
 
@@ -87,7 +88,7 @@ def test_a_stop_during_start_up_and_bad_input_end_as_for_one(loopback):
 
 
 def test_each_process_gets_its_cards_cores_and_number(monkeypatch):
-    monkeypatch.setattr(resources, "allowed_cores", lambda: list(range(8)))
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(8))
     monkeypatch.setattr(resources, "usable_cores", lambda: 8)
     hosts = dict(coordinator="first:1234", num_processes=3, process_id=2)
     second = divide(Placement(local_processes=2, device_ids=(4, 5, 6, 7), **hosts), "gpu", 8)[1]

@@ -6,6 +6,7 @@ The first release saved none under a path with brackets.
 import asyncio
 import concurrent.futures
 import contextlib
+import shutil
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
@@ -13,13 +14,12 @@ from pathlib import Path
 
 @contextlib.contextmanager
 def with_index(checkpoint: Path) -> Iterator[Path]:
-    """A folder with that index, beside links to the checkpoint's files, which stay as they are."""
+    """A copy of the checkpoint with that index. The original stays as it is."""
     import orbax.checkpoint as ocp
     from etils import epath
 
     with tempfile.TemporaryDirectory() as view:
-        for part in checkpoint.iterdir():
-            Path(view, part.name).symlink_to(part)
+        shutil.copytree(checkpoint, view, dirs_exist_ok=True)
         merge = ocp.type_handlers.merge_ocdbt_per_process_files
         with concurrent.futures.ThreadPoolExecutor(1) as thread:  # A notebook has an event loop.
             thread.submit(

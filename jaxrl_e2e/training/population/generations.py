@@ -1,7 +1,6 @@
 """What happens between two generations: scoring, the lineage, and breeding."""
 
 import functools
-import os
 
 import jax
 import numpy as np
@@ -157,5 +156,4 @@ class Generations(Hook):
     def _append(self, lineage: list[Row]) -> None:
         with self._start.run_dir.writing(), open(self._path, "ab") as file:
             file.writelines(map(files.line, lineage))
-            file.flush()
-            os.fsync(file.fileno())
+            files.sync(file)
