@@ -5,7 +5,7 @@ INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check -c c
 # Tests with several processes or a bucket run where loopback is the only network, or are skipped.
 ISOLATED := sh tests/on_loopback.sh
 
-.PHONY: train test test-slow test-long test-cloud test-pythons test-lowest lint docs manual cuda gpu gpu-rehearsal tpu wheel benchmark
+.PHONY: train test test-slow test-long test-cloud test-pythons test-lowest test-installs portable lint docs manual cuda gpu gpu-rehearsal tpu wheel benchmark
 
 train: $(VENV)/.installed
 	$(BIN)/jaxrl-e2e train --env=CartPole-v1 --num_seeds=8
@@ -60,10 +60,22 @@ tpu: .venv-tpu/.installed
 wheel: $(VENV)/.installed-dev
 	rm -rf dist
 	$(BIN)/python -m build
-	PYTHON=$(PYTHON) sh tests/try_wheel.sh
+	PYTHON=$(PYTHON) sh tests/try_install.sh $(CURDIR)/dist/*.whl
+
+test-installs: wheel .venv-python3.11/bin/python .venv-python3.14/bin/python
+	for version in 3.11 3.14; do for source in $(CURDIR)/dist/*.whl git+file://$(CURDIR); do \
+		PYTHON=$(CURDIR)/.venv-python$$version/bin/python sh tests/try_install.sh $$source || exit; \
+	done; done
+
+portable: .venv-lowest/.installed
+	for system in aarch64-apple-darwin x86_64-pc-windows-msvc; do \
+		MACOSX_DEPLOYMENT_TARGET=14 .venv-lowest/bin/uv pip compile --quiet pyproject.toml \
+			--extra export --extra planning --extra report --extra search --only-binary :all: \
+			--python-platform $$system --python-version 3.12 >/dev/null || exit; \
+	done
 
 benchmark: $(VENV)/.installed-dev
-	$(BIN)/python benchmarks/run.py headline $(WORKLOADS)
+	$(BIN)/python benchmarks/run.py $(ONLY)
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
@@ -91,8 +103,11 @@ $(VENV)/.installed-dev: pyproject.toml constraints.txt | $(BIN)/python
 	$(PYTHON) -m venv --clear $(@D)
 	$(@D)/bin/python -m pip install --quiet --disable-pip-version-check uv
 	$(@D)/bin/uv pip install --quiet --python $(@D)/bin/python --resolution lowest-direct \
-		--only-binary :all: --no-binary jaxrl-e2e -e '.[export,report,search]'
+		--only-binary :all: --no-binary jaxrl-e2e -e '.[export,planning,report,search]'
 	touch $@
+
+.venv-python%/bin/python:
+	micromamba create --quiet --yes --prefix $(CURDIR)/.venv-python$* --channel conda-forge python=$*
 
 .s3/bin/minio:
 	micromamba create --quiet --yes --prefix $(CURDIR)/.s3 --channel conda-forge minio-server

@@ -1,8 +1,10 @@
-"""Envs with a known best score, for cost limits, sets and long memories."""
+"""Envs with a known best score, for cost limits, sets and memories."""
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from gymnax.environments import spaces
+from gymnax.environments.classic_control import CartPole
 
 import jaxrl_e2e as rl
 
@@ -116,3 +118,13 @@ class Cue(rl.DeviceEnv):
         state, timestep = self._show(cue, time + 1, key)
         is_asked = time == self.delay
         return state, timestep._replace(reward=is_asked & (action == cue), terminated=is_asked)
+
+
+class CartPolePositions(CartPole):
+    """Without the velocities."""
+
+    def get_obs(self, state, params=None, key=None):
+        return super().get_obs(state, params)[::2]
+
+    def observation_space(self, params):
+        return spaces.Box(-jnp.inf, jnp.inf, (2,), jnp.float32)

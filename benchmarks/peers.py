@@ -12,8 +12,8 @@ PEERS = {
     "sbx": ["torch==2.13.0", "sbx-rl==0.28.0", "tfp-nightly", JAX],
     "sb3": ["torch==2.13.0", "stable-baselines3==2.9.2", "envpool==1.2.5"],
     "rltools": ["rltools[mkl]==2.2.1", "gymnasium"],
-    "rllib": ["torch==2.13.0", "ray[rllib]==2.61.*"],
 }
+NAMES = dict(ours="jaxrl-e2e", sb3="Stable-Baselines3", sbx="SBX", rejax="Rejax", rltools="RLtools")
 
 
 def python_for(side):

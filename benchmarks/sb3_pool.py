@@ -8,8 +8,8 @@ from stable_baselines3.common.vec_env import VecEnv
 class Pool(VecEnv):
     """EnvPool as a VecEnv, which resets within the step that ends an episode."""
 
-    def __init__(self, name, count, seed=42):
-        self.pool = envpool.make(name, "gymnasium", num_envs=count, seed=seed, reward_clip=True)
+    def __init__(self, name, count):
+        self.pool = envpool.make(name, "gymnasium", num_envs=count, reward_clip=True)
         super().__init__(count, self.pool.observation_space, self.pool.action_space)
 
     def reset(self):

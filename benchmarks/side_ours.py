@@ -2,24 +2,13 @@
 
 import functools
 
-from turns import FLAGS, serve  # First: it may confine the process to one core.
-
-# isort: split
 import jax
-import numpy as np
+from turns import FLAGS, serve
 
 import jaxrl_e2e as rl
 from jaxrl_e2e.backend.analysis import costs
 from jaxrl_e2e.config import resolve
-from jaxrl_e2e.envs import resets
 from jaxrl_e2e.training import build
-
-if not FLAGS.pop("reset_stock", True):  # Then all envs compute a reset whenever one of them ends.
-    resets.is_costly = lambda env: False
-if steps := FLAGS.pop("logged_steps", 0):
-    program = rl.Program(FLAGS["env"])
-    np.savez("logs.npz", **rl.rollout(program.policy(program.init()), steps=steps, greedy=False))
-    FLAGS |= dict(demonstrations="logs.npz", pretrain_steps=0)
 
 
 def measure():

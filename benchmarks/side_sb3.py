@@ -6,7 +6,6 @@ import stable_baselines3 as sb3
 import torch
 from sb3_pool import Pool
 from stable_baselines3.common.env_util import make_vec_env
-from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv
 from turns import FLAGS, serve
 
 
@@ -16,10 +15,7 @@ def measure():
     if FLAGS.get("network") == "nature":
         env, policy, options = Pool(name, count), "CnnPolicy", {}
     else:
-        kind, how = DummyVecEnv, {}
-        if FLAGS.get("subprocesses"):
-            kind, how = SubprocVecEnv, {"start_method": "fork"}
-        env = make_vec_env(name, count, vec_env_cls=kind, vec_env_kwargs=how)
+        env = make_vec_env(name, count)  # In this process, which is faster than its workers.
         policy, options = "MlpPolicy", {"net_arch": FLAGS["hidden_sizes"]}
     if FLAGS["agent"] == "ppo":
         length = FLAGS["rollout_length"]

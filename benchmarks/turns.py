@@ -2,12 +2,9 @@
 
 import json
 import os
-import resource
 import sys
 
 FLAGS = json.loads(sys.argv[1])
-if "cores" in FLAGS:
-    os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[: FLAGS.pop("cores")])
 
 
 def serve(measure, flops=lambda: 0):
@@ -17,6 +14,5 @@ def serve(measure, flops=lambda: 0):
     print("ready", file=replies, flush=True)
     for _ in sys.stdin:
         rate, compiling = measure()
-        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9
-        result = {"rate": rate, "compile": compiling, "peak_gb": peak, "flops": flops()}
+        result = {"rate": rate, "compile": compiling, "flops": flops()}
         print(json.dumps(result), file=replies, flush=True)

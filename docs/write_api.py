@@ -23,8 +23,9 @@ SECTIONS = {
     "Envs": {"DeviceEnv": "reset_one step_one render_one", "Env": "reset send recv close"}
     | dict.fromkeys(["TimeStep", "Box", "Discrete", "Set"], ""),
     "Writing an agent": {
-        "Agent": "info_keys resolve build_network init_params init_state update_state noise act prepare "
-        "make_minibatches loss learning_rates trainable constrain init_target update_target "
+        "Agent": "info_keys resolve build_network init_params init_state update_state noise act "
+        "prepare make_minibatches loss learning_rates trainable constrain init_target "
+        "adopt adapt update_target "
         "update_replay revise_replay pretraining_loss search_simulations prior_logits",
         "OnPolicyAgent": "discount",
         "OffPolicyAgent": "sample_transitions draw_ages reader read_transitions",
@@ -33,8 +34,8 @@ SECTIONS = {
         "Model": "__call__ policy_and_value apply random scale_reward",
         "Moments": "zeros update standardize",
     }
-    | dict.fromkeys(["Torso", "Inputs", "Prediction", "Trajectory", "Plan", "Transitions"], "")
-    | dict.fromkeys(["Origin", "setting", "gae", "check_agent"], ""),
+    | dict.fromkeys(["Torso", "Inputs", "Prediction", "Trajectory", "Plan"], "")
+    | dict.fromkeys(["Transitions", "Origin", "setting", "gae", "check_agent"], ""),
     "Errors": {"UsageError": "", "RunError": ""},
 }
 LISTS = "Args", "Attributes", "Raises"

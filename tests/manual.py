@@ -10,12 +10,9 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parent.parent
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-BLOCKS = {
-    page.name: re.findall(r"^```(sh|python)\n(.*?)^```", page.read_text("utf-8"), re.M | re.S)
-    for page in PAGES
-    if page.name != "tutorial.md"  # Its notebook has the same code.
-}
+PAGES = [*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/*.md"))]
+BLOCK = re.compile(r'^ *```(\w*)(?: title="(.*?)")?\n(.*?)^ *```', re.M | re.S)
+BLOCKS = {page.name: BLOCK.findall(page.read_text("utf-8")) for page in PAGES}
 
 
 def run(command, folder):
@@ -37,12 +34,23 @@ def test_the_notebook_runs(tmp_path):
     assert {"report.html", "curves.png", "policy.onnx", "paths.png"} <= set(os.listdir(tmp_path))
 
 
-@pytest.mark.parametrize("page", [name for name, blocks in BLOCKS.items() if blocks])
+def test_every_block_is_one_that_runs():
+    assert {language for blocks in BLOCKS.values() for language, *_ in blocks} == {"sh", "python"}
+
+
+def test_the_readme_shows_the_env_that_is_benchmarked():
+    shown = {file: code for _, file, code in BLOCKS["README.md"]}
+    assert shown["puck.py"] == (ROOT / "examples/puck.py").read_text("utf-8")
+
+
+# The tutorial's notebook has the same code as its page.
+@pytest.mark.parametrize("page", [x for x in BLOCKS if BLOCKS[x] and x != "tutorial.md"])
 def test_every_example_runs(page, tmp_path):
     (tmp_path / "examples").symlink_to(ROOT / "examples")
-    for language, code in BLOCKS[page]:
-        if language == "sh":  # `make` and `pip` are what has brought us here.
-            command = ["sh", "-ec", re.sub(r"(?m)^(make|pip) .*", "", code)]
+    for language, file, code in BLOCKS[page]:
+        if file:
+            (tmp_path / file).write_text(code, "utf-8")
+        elif language == "sh":  # `make` is what has brought us here.
+            run(["sh", "-ec", re.sub(r"(?m)^make .*", "", code)], tmp_path)
         else:
-            command = [sys.executable, "-c", code]
-        run(command, tmp_path)
+            run([sys.executable, "-c", code], tmp_path)

@@ -91,12 +91,10 @@ def test_a_generated_page_is_current(script, page):
 def test_the_manual_names_only_real_flags_and_links():
     root = TESTS.parent
     flags = set(re.findall(r"--(?:\[no\])?(\w+)", (root / "docs/flags.md").read_text("utf-8")))
-    flags |= {f"no{name}" for name in flags} | {"flagfile", "help", "flag", "kl_coef"}
-    speed = (root / "benchmarks/cases/speed.py").read_text("utf-8")
-    flags |= set(re.findall(r'"--(\w+)"', speed))
-    for page in [root / "README.md", *root.glob("docs/*.md")]:
+    flags |= {f"no{name}" for name in flags} | {"flagfile", "help", "flag", "kl_coef", "publish"}
+    for page in [*root.glob("*.md"), *root.glob("docs/*.md")]:
         text = page.read_text("utf-8")
-        if page.name != "migrating.md":
+        if page.name not in ("migrating.md", "BUILD.md"):
             assert {
                 n for n in re.findall(r"--(\w+)\b(?!-)", text) if n[:3] not in ("xla", "net")
             } <= flags

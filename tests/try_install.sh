@@ -1,12 +1,12 @@
 #!/bin/sh
-# Install the wheel with no extras into a new venv, and use it from outside the checkout.
+# Install a wheel or a URL with no extras into a new venv, and use it from outside the checkout.
 set -eu
 checkout=$PWD
 away=$(mktemp -d)
 trap 'rm -rf "$away"' EXIT
 cd "$away"
 "${PYTHON:-python3}" -m venv venv
-venv/bin/python -m pip install --quiet -c "$checkout/constraints.txt" "$checkout"/dist/*.whl
+venv/bin/python -m pip install --quiet -c "$checkout/constraints.txt" "$1"
 test "$(cat venv/lib/*/site-packages/jaxrl_e2e-*.dist-info/top_level.txt)" = jaxrl_e2e
 venv/bin/jaxrl-e2e train --env=CartPole-v1 --num_seeds=2 --total_steps=50k --run_dir=run
 venv/bin/jaxrl-e2e check_env --env=gymnasium/CartPole-v1

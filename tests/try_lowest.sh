@@ -15,6 +15,7 @@ rl.train('CartPole-v1', num_seeds=2, total_steps='50k', log_every='10k', run_dir
 "
 jaxrl-e2e train --run_dir=run
 jaxrl-e2e evaluate --run_dir=run --env=gymnasium/CartPole-v1 --episodes=2 --video=play.mp4
+jaxrl-e2e evaluate --run_dir=run --episodes=2 --simulations=4
 jaxrl-e2e export --run_dir=run --out=policy.onnx
 jaxrl-e2e search --env=Pendulum-v1 --agent=sac --gamma='uniform(0.9,1)' --trials=2 --total_steps=2k \
   --hidden_sizes=8 --fresh_seeds=0 --run_dir=search

@@ -1,21 +1,19 @@
 """Time this package beside its peers, on the same work, in turns.
 
-    python benchmarks/run.py speed [WORKLOAD ...] [--rounds=3]
-
 Each side is a process that stays alive and trains once per round, so a slow spell of the machine
-falls on all of them. A peer is installed into a venv of its own on first use.
+falls on all of them.
 """
 
-import argparse
 import json
 import os
 import statistics
 import subprocess
 import tempfile
 
-import table
-from peers import HERE, python_for
+from peers import HERE, NAMES, python_for
+from results import each
 
+ROUNDS = 3
 MLP = dict(network="mlp", hidden_sizes=[64, 64], activation="tanh")
 PPO = dict(agent="ppo", rollout_length=128, num_epochs=4, num_minibatches=4, learning_rate=2.5e-4)
 CARTPOLE = dict(env="CartPole-v1", num_envs=4, log_every=5000, **PPO, **MLP)
@@ -27,69 +25,32 @@ BREAKOUT = dict(env="Breakout-MinAtar", num_envs=64, num_minibatches=8, log_ever
 GYM_SAC = SAC | dict(env="gymnasium/Pendulum-v1", rollout_length=8)
 SMALL_SAC = GYM_SAC | dict(hidden_sizes=[64, 64], minibatch_size=100, num_envs=1)
 SMALL_SAC |= dict(total_steps=6400, log_every=640)
-BITS = dict(env=f"{HERE.parent}/examples/bit_flip.py:BitFlip", agent="dqn", num_envs=8)
-BITS |= dict(rollout_length=32, minibatch_size=128, gradient_steps=1 / 16, warmup_steps=0)
-BITS |= dict(hidden_sizes=[128, 128], total_steps=51_200, log_every=5120)
-CRAFTAX = dict(env="craftax/Craftax-Classic-Symbolic-v1", num_envs=64, rollout_length=64)
-CRAFTAX |= dict(total_steps=32_768, log_every=32_768)
 
-# Each workload's flags, and its sides: a program, and what is particular to that side.
-WORKLOADS = {
-    "cartpole": (CARTPOLE | dict(total_steps=409_600), [("ours", {}), ("rejax", {})]),
+# Each workload's title, its flags, and its peers, each with what is particular to it.
+ROWS = {
+    "cartpole": ("CartPole, 4 envs", CARTPOLE | dict(total_steps=409_600), [("rejax", {})]),
     "cartpole_32_seeds": (
+        "CartPole, 32 seeds",
         CARTPOLE | dict(total_steps=30_720, num_seeds=32),
-        [("ours", {}), ("rejax", {}), ("rejax", {"spread": True})],
+        [("rejax", {}), ("rejax", {"spread": True})],
     ),
-    "breakout": (CARTPOLE | BREAKOUT | dict(total_steps=327_680), [("ours", {}), ("rejax", {})]),
-    "seeds": (
-        CARTPOLE | dict(num_seeds=320, total_steps=5120),
-        [("ours", {}), ("ours", {"num_seeds": 32, "total_steps": 51_200})],
+    "breakout": (
+        "Breakout-MinAtar, 64 envs",
+        CARTPOLE | BREAKOUT | dict(total_steps=327_680),
+        [("rejax", {})],
     ),
-    "envs": (
-        CARTPOLE | BREAKOUT | dict(num_envs=640, total_steps=327_680),
-        [("ours", {}), ("ours", {"num_envs": 64})],
-    ),
-    "pong": (PONG, [("ours", {}), ("ours", {"precision": "bfloat16"}), ("sb3", {})]),
-    "own_torso": (
-        PONG | dict(shared_torso=True),
-        [("ours", {}), ("ours", {"network": f"{HERE}/own_torso.py:Nature"})],
-    ),
-    "craftax": (CARTPOLE | CRAFTAX, [("ours", {}), ("ours", {"reset_stock": False})]),
-    "gymnasium": (
-        GYM,
-        [
-            ("ours", {"env_workers": 0}),
-            ("ours", {}),
-            ("sbx", {}),
-            ("sb3", {"threads": 1}),
-            ("sb3", {"threads": 1, "subprocesses": True}),
-        ],
-    ),
-    "sac": (SAC, [("ours", {}), ("ours", {"cores": 1}), ("rejax", {}), ("sb3", {})]),
-    "gymnasium_sac": (GYM_SAC, [("ours", {"env_workers": 0}), ("ours", {}), ("sbx", {})]),
-    "replay": (
-        BITS,
-        [
-            ("ours", {}),
-            ("ours", {"priority_exponent": 0.6}),
-            ("ours", {"hindsight": "future"}),
-            ("ours", {"memory": "gru"}),
-            ("ours", {"logged_steps": 10_000}),
-            ("ours", {"env": f"{HERE}/replay_envs.py:TwoFlips"}),
-        ],
-    ),
-    "bfloat16": (
-        SAC | dict(precision="bfloat16"),
-        [("ours", {}), ("ours", {"precision": "float32"})],
-    ),
-    "small_sac": (SMALL_SAC, [("ours", {}), ("rltools", {})]),
-    "sac_2_seeds": (SAC | dict(num_seeds=2), [("ours", {}), ("ours", {"cores": 1})]),
+    "gymnasium": ("Gymnasium's CartPole, 8 envs", GYM, [("sbx", {}), ("sb3", {"threads": 1})]),
+    "pong": ("EnvPool's Pong, 8 envs", PONG, [("sb3", {})]),
+    "sac": ("SAC on gymnax's Pendulum", SAC, [("rejax", {})]),
+    "gymnasium_sac": ("SAC on Gymnasium's Pendulum", GYM_SAC, [("sbx", {}), ("sb3", {})]),
+    "small_sac": ("SAC with one env, 64-64 networks, 100 samples", SMALL_SAC, [("rltools", {})]),
 }
 
 
-def compare(name, rounds=3):
-    flags, sides = WORKLOADS[name]
-    sides = [*sides, ("matmul", {})]
+def measure(row):
+    """The rounds of our side, of each peer, and last of a large matrix product."""
+    _, flags, peers = ROWS[row]
+    sides = [("ours", {}), *peers, ("matmul", {})]
     processes, results = [], [[] for _ in sides]
     with tempfile.TemporaryDirectory() as folder:  # With an empty compilation cache.
         for side, own in sides:
@@ -106,37 +67,30 @@ def compare(name, rounds=3):
             )
         for process in processes:
             process.stdout.readline()  # Its imports are done.
-        for _ in range(rounds):
+        for _ in range(ROUNDS):
             for process, own in zip(processes, results, strict=True):
                 print(file=process.stdin, flush=True)
                 own.append(json.loads(process.stdout.readline()))
         for process in processes:
             process.communicate()
-    peak = statistics.median(result["rate"] for result in results.pop())
-    ours = statistics.median(result["rate"] for result in results[0])
-    for (side, own), runs in zip(sides, results, strict=False):
-        rates = [run["rate"] for run in runs]
-        median, first = statistics.median(rates), runs[0]
-        notes = [f"compiles in {first['compile']:.1f} s", f"{first['peak_gb']:.2f} GB"]
-        if first["flops"]:
-            notes += [f"{median * first['flops'] / peak:.0%} of {peak / 1e9:.0f} GFLOP/s"]
-        table.row(
-            work=name,
-            side=" ".join([side, *(f"{flag}={x}" for flag, x in own.items())]),
-            median=f"{median:,.0f} steps/s",
-            each=[f"{rate:,.0f}" for rate in rates],
-            ratio=None if runs is results[0] else ours / median,
-            notes=notes,
-        )
+    return results
 
 
-if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("workloads", nargs="*", help=", ".join(WORKLOADS))
-    parser.add_argument("--rounds", type=int, default=3)
-    arguments = parser.parse_args()
-    if unknown := set(arguments.workloads) - set(WORKLOADS):
-        parser.error(f"unknown workloads {sorted(unknown)}; choose from {', '.join(WORKLOADS)}")
-    table.header()
-    for workload in arguments.workloads or WORKLOADS:
-        compare(workload, arguments.rounds)
+def rate(rounds):
+    return statistics.median(x["rate"] for x in rounds)
+
+
+def table(measured):
+    yield "Work", "Side", "Steps/s in each round", "Compiling", "Matmul", "Our speed ÷ its"
+    for row, (ours, *theirs, matmul) in measured.items():
+        title, _, peers = ROWS[row]
+        for (side, own), rounds in zip([("ours", {}), *peers], [ours, *theirs], strict=True):
+            is_ours, compiling = rounds is ours, rounds[0]["compile"]
+            yield (
+                title * is_ours,
+                NAMES[side] + ", spread" * ("spread" in own),
+                each((x["rate"] for x in rounds), "_.0f").replace("_", "\u202f"),
+                f"{compiling:.1f} s" if compiling else "",
+                f"{rate(ours) * ours[0]['flops'] / rate(matmul):.0%}" * is_ours,
+                f"{rate(ours) / rate(rounds):.2f}" * (not is_ours),
+            )

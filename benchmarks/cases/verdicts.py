@@ -1,12 +1,5 @@
-"""What the verdict says of twelve broken envs, of bad settings, and of healthy runs.
+"""What the verdict says of twelve broken envs, of bad settings, and of healthy runs."""
 
-python benchmarks/run.py verdicts [FOLDER]
-
-Runs in FOLDER are kept, and not trained again.
-"""
-
-import sys
-import tempfile
 from pathlib import Path
 
 import jaxrl_e2e as rl
@@ -52,33 +45,33 @@ HEALTHY = {
 }
 
 
+# For each run of a row, its flags, and the code that it should get.
+ROWS = {
+    "broken": {name: (REACH | dict(env=f"{ENVS}:{name}"), code) for name, code in BROKEN.items()},
+    "bad_settings": BAD_SETTINGS,
+    "healthy": {name: (flags, None) for name, flags in HEALTHY.items()},
+}
+TITLES = dict(broken="Broken envs", bad_settings="Bad settings", healthy="Healthy runs")
+
+
 def codes_of(run_dir, flags):
-    """Train, print the scores and the codes, and return those."""
     try:
         run = rl.train(run_dir=run_dir, quiet=True, **flags)
     except rl.RunError:
         run = rl.load_run(run_dir)
-    codes = [finding["code"] for finding in run.diagnosis]
-    returns = [member["episode_return"] for member in run.summary["members"]]
-    print(f"{run_dir.name}: {returns} beside {run.baselines}: {codes}", flush=True)
-    return codes
+    return [finding["code"] for finding in run.diagnosis]
 
 
-def main():
-    with tempfile.TemporaryDirectory() as temporary:
-        folder = Path(sys.argv[1] if sys.argv[1:] else temporary)
-        named = sum(
-            code in codes_of(folder / name, REACH | dict(env=f"{ENVS}:{name}"))
-            for name, code in BROKEN.items()
-        )
-        noticed = sum(
-            code in codes_of(folder / name, flags) for name, (flags, code) in BAD_SETTINGS.items()
-        )
-        silent = sum(not codes_of(folder / name, flags) for name, flags in HEALTHY.items())
-    print(f"The cause is named in {named} of {len(BROKEN)} broken envs.")
-    print(f"The symptom is named in {noticed} of {len(BAD_SETTINGS)} runs with bad settings.")
-    print(f"Nothing is said of {silent} of {len(HEALTHY)} healthy runs.")
+def measure(row):
+    return {name: codes_of(name, flags) for name, (flags, _) in ROWS[row].items()}
 
 
-if __name__ == "__main__":
-    main()
+def table(measured):
+    yield "Runs", "Right verdicts", "Missed"
+    for row, runs in measured.items():
+        missed = [
+            name
+            for name, codes in runs.items()
+            if (codes if row == "healthy" else ROWS[row][name][1] not in codes)
+        ]
+        yield TITLES[row], f"{len(runs) - len(missed)} of {len(runs)}", ", ".join(missed)

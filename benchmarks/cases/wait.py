@@ -1,13 +1,10 @@
-"""Seconds from a command to a good policy: our defaults, beside each peer's tuned settings.
-
-    python benchmarks/run.py wait [TASK ...] [--seeds=5] [--peers=sb3,sbx] [--max_minutes=2]
+"""Seconds from a command to a good policy: our defaults, beside each peer's settings.
 
 The clock starts with the process, and stops when its last 20 training episodes reach the goal.
-Each side that compiles runs with an empty cache, and then again with the cache that this left.
-Sides take turns. Results are kept in runs/wait, so an interrupted table goes on where it stopped.
+Sides take turns, each with an empty compilation cache. With an on-device env, they then run again
+with the cache that this left.
 """
 
-import argparse
 import json
 import math
 import os
@@ -17,29 +14,33 @@ import subprocess
 import tempfile
 import threading
 import time
-from pathlib import Path
 
 import results
-import table
-from peers import HERE, python_for
+from peers import HERE, NAMES, python_for
 
+SEEDS, LIMIT = {"ppo": 5, "sac": 3}, 90
 ON_DEVICE, IN_PYTHON = ("ours", "rejax"), ("ours", "sb3", "sbx")
-# The env, the agent, the goal and the sides.
-TASKS = {
-    "cartpole": ("CartPole-v1", "ppo", 475, ON_DEVICE),
-    "acrobot": ("Acrobot-v1", "ppo", -100, ON_DEVICE),
-    "pendulum": ("Pendulum-v1", "ppo", -200, ON_DEVICE),
-    "pendulum_sac": ("Pendulum-v1", "sac", -200, ON_DEVICE),
-    "python_cartpole": ("gymnasium/CartPole-v1", "ppo", 475, IN_PYTHON),
-    "python_acrobot": ("gymnasium/Acrobot-v1", "ppo", -100, IN_PYTHON),
-    "python_pendulum": ("gymnasium/Pendulum-v1", "ppo", -200, IN_PYTHON),
-    "python_pendulum_sac": ("gymnasium/Pendulum-v1", "sac", -200, (*IN_PYTHON, "rltools")),
-    "pong": ("Pong-v5", "ppo", -15, ("ours", "sb3")),
+# The env, the agent, the goal, the sides and the title.
+ROWS = {
+    "puck": (f"{HERE.parent}/examples/puck.py:Puck", "ppo", -7, IN_PYTHON, "The README's puck"),
+    "python_cartpole": ("gymnasium/CartPole-v1", "ppo", 475, IN_PYTHON, "Gymnasium's CartPole"),
+    "python_acrobot": ("gymnasium/Acrobot-v1", "ppo", -100, IN_PYTHON, "Gymnasium's Acrobot"),
+    "python_pendulum": ("gymnasium/Pendulum-v1", "ppo", -200, IN_PYTHON, "Gymnasium's Pendulum"),
+    "python_pendulum_sac": (
+        "gymnasium/Pendulum-v1",
+        "sac",
+        -200,
+        (*IN_PYTHON, "rltools"),
+        "Gymnasium's Pendulum, SAC",
+    ),
+    "cartpole": ("CartPole-v1", "ppo", 475, ON_DEVICE, "gymnax's CartPole"),
+    "acrobot": ("Acrobot-v1", "ppo", -100, ON_DEVICE, "gymnax's Acrobot"),
+    "pendulum": ("Pendulum-v1", "ppo", -200, ON_DEVICE, "gymnax's Pendulum"),
+    "pendulum_sac": ("Pendulum-v1", "sac", -200, ON_DEVICE, "gymnax's Pendulum, SAC"),
 }
-SHORT_TASKS = [name for name in TASKS if name != "pong"]
 
 
-def seconds_to_goal(side, task, folder, limit):
+def seconds_to_goal(side, task, folder):
     """Infinite if the run ends short of the goal, or is stopped at the limit."""
     caches = dict.fromkeys(("XDG_CACHE_HOME", "TMPDIR", "HOME"), folder)
     if side != "ours":  # The peers in JAX keep no cache unless they are told to.
@@ -51,7 +52,7 @@ def seconds_to_goal(side, task, folder, limit):
     with subprocess.Popen(
         command, stdout=subprocess.PIPE, text=True, cwd=folder, env=environment
     ) as process:
-        timer = threading.Timer(limit, process.kill)
+        timer = threading.Timer(LIMIT, process.kill)
         timer.start()
         is_reached = "The goal is reached.\n" in process.stdout
         seconds = time.perf_counter() - began
@@ -64,51 +65,54 @@ def seconds_to_goal(side, task, folder, limit):
     return seconds if is_reached else math.inf
 
 
-def cold_and_warm(side, name, seed, limit):
-    task = dict(zip(("env", "agent", "goal"), TASKS[name], strict=False), seed=seed)
-    has_warm_start = side != "sb3" and name != "pong"  # There, compiling is lost in the noise.
-
-    def measure():
-        with tempfile.TemporaryDirectory() as folder:
-            cold = seconds_to_goal(side, task, folder, limit)
-            return cold, seconds_to_goal(side, task, folder, limit) if has_warm_start else None
-
-    return results.kept(Path("runs/wait", f"{name}_{side}_{seed}.json"), measure)
+def cold_and_warm(side, row, seed):
+    task = dict(zip(("env", "agent", "goal"), ROWS[row], strict=False), seed=seed)
+    with tempfile.TemporaryDirectory() as folder:
+        return [seconds_to_goal(side, task, folder) for _ in range(1 + (ROWS[row][3] == ON_DEVICE))]
 
 
-def compare(name, seeds=range(5), peers=None, max_minutes=None):
-    sides = [side for side in TASKS[name][-1] if side == "ours" or peers is None or side in peers]
-    limit = 60 * (max_minutes or (60 if name == "pong" else 2))
-    by_seed = [[cold_and_warm(side, name, seed, limit) for side in sides] for seed in seeds]
-    ours = statistics.median(cold for (cold, _), *_ in by_seed)
-    for side, pairs in zip(sides, zip(*by_seed, strict=True), strict=True):
-        cold, warm = zip(*pairs, strict=True)
-        median = statistics.median(cold)
-        table.row(
-            work=f"{name} to {TASKS[name][2]}",
-            side=side,
-            median=f"{median:.1f} s",
-            each=[f"{x:.1f}" if x < math.inf else "never" for x in cold],
-            ratio=None if side == "ours" else median / ours,
-            notes=[] if None in warm else [f"warm {statistics.median(warm):.1f} s"],
-        )
+def measure(row):
+    _, agent, _, sides, _ = ROWS[row]
+    by_seed = [
+        [results.kept(f"{side}_{seed}.json", cold_and_warm, side, row, seed) for side in sides]
+        for seed in range(SEEDS[agent])
+    ]
+    return dict(zip(sides, zip(*by_seed, strict=True), strict=True))
 
 
-def main():
-    parser = argparse.ArgumentParser(usage=__doc__)
-    parser.add_argument("tasks", nargs="*")
-    parser.add_argument("--seeds", type=int, default=5)
-    parser.add_argument("--first_seed", type=int, default=0)
-    parser.add_argument("--peers", type=lambda text: text.split(","), help="Default: all.")
-    parser.add_argument("--max_minutes", type=float, help="Default: 2, and 60 for Pong.")
-    given = parser.parse_args()
-    if unknown := set(given.tasks) - TASKS.keys():
-        raise SystemExit(f"Unknown tasks {sorted(unknown)}. Choose from {', '.join(TASKS)}.")
-    table.header()
-    seeds = range(given.first_seed, given.first_seed + given.seeds)
-    for name in given.tasks or TASKS:
-        compare(name, seeds, given.peers, given.max_minutes)
+def median(pairs, start=0):
+    return statistics.median(pair[start] for pair in pairs)
 
 
-if __name__ == "__main__":
-    main()
+def shown(seconds):
+    return f"{seconds:.1f}" if seconds < math.inf else "never"
+
+
+def table(measured):
+    yield "Task and goal", "Side", "Median", "Each seed", "Warm", "Its time ÷ ours"
+    for row, sides in measured.items():
+        for side, pairs in sides.items():
+            ratio = median(pairs) / median(sides["ours"])
+            yield (
+                f"{ROWS[row][4]}, to {results.each([ROWS[row][2]], 'd')}" * (side == "ours"),
+                NAMES[side],
+                shown(median(pairs)),
+                ", ".join(shown(pair[0]) for pair in pairs),
+                shown(median(pairs, 1)) if pairs[0][1:] else "",
+                f"{ratio:.2f}" if side != "ours" and ratio < math.inf else "",
+            )
+
+
+def draw(measured, axes):
+    colours = {side: f"C{number}" for number, side in enumerate(NAMES)}
+    labels = dict(NAMES)
+    for place, sides in enumerate(measured.values()):
+        for number, (side, pairs) in enumerate(sides.items()):
+            y, seconds = place + (number - (len(sides) - 1) / 2) * 0.24, median(pairs)
+            style = dict(color=colours[side], label=labels.pop(side, None))
+            bar = axes.barh(y, min(seconds, LIMIT), 0.22, **style)
+            axes.bar_label(bar, [shown(seconds)], padding=2, fontsize=7)
+    axes.figure.set_figheight(5)
+    axes.set_yticks(range(len(measured)), [ROWS[row][4] for row in measured])
+    axes.set_xlabel("Seconds from the command to a good policy")
+    axes.legend(loc="lower right", frameon=False)

@@ -20,7 +20,6 @@ class Task(NamedTuple):
     env: str
     best: float | None = None
     is_set_aside: bool = False  # No setting was chosen by its results on this task.
-    gymnasium: str | None = None  # EnvPool's name for it, by which Stable-Baselines3 can play it.
 
 
 def applied(name, is_set_aside=False):
@@ -28,18 +27,16 @@ def applied(name, is_set_aside=False):
 
 
 def pooled(name, best, is_set_aside=False):
-    return Task(f"envpool/{name}", best, is_set_aside, name)
+    return Task(f"envpool/{name}", best, is_set_aside)
 
 
 # The best returns are RL Zoo's, but for Hopper's, which is that of FlashSAC's PPO; Pendulum's and
 # MinAtar's, which are those of our tuned presets; and Navix's, where an episode pays at most 1.
 TASKS = {
-    "CartPole": Task("CartPole-v1", 500, gymnasium="CartPole-v1"),
-    "MountainCar": Task("MountainCar-v0", -100.8, gymnasium="MountainCar-v0"),
-    "MountainCarContinuous": Task(
-        "MountainCarContinuous-v0", 95, gymnasium="MountainCarContinuous-v0"
-    ),
-    "Pendulum": Task("Pendulum-v1", -145, gymnasium="Pendulum-v1"),
+    "CartPole": Task("CartPole-v1", 500),
+    "MountainCar": Task("MountainCar-v0", -100.8),
+    "MountainCarContinuous": Task("MountainCarContinuous-v0", 95),
+    "Pendulum": Task("Pendulum-v1", -145),
     "LunarLander": pooled("LunarLander-v3", 242),
     "Swimmer": pooled("Swimmer-v4", 282),
     "Breakout": Task("Breakout-MinAtar", 81.4),
@@ -50,21 +47,13 @@ TASKS = {
     "Thermostat": applied("Thermostat"),
     "Knapsack": applied("Knapsack"),
     "Courier": applied("Courier"),
-    "Acrobot": Task("Acrobot-v1", -69.1, True, "Acrobot-v1"),
+    "Acrobot": Task("Acrobot-v1", -69.1, True),
     "LunarLanderContinuous": pooled("LunarLanderContinuous-v3", 271, True),
     "Hopper": pooled("Hopper-v4", 3392, True),
     "LavaGap": Task("navix/Navix-LavaGapS6-v0", 1, True),
     "Maintenance": applied("Maintenance", True),
     "Reservoir": applied("Reservoir", True),
     "Irrigation": applied("Irrigation", True),
-}
-# Not part of the suite: they are run only by name.
-OTHERS = {
-    "Asterix": Task("Asterix-MinAtar", 25.8),
-    "Freeway": Task("Freeway-MinAtar", 64.0),
-    "SpaceInvaders": Task("SpaceInvaders-MinAtar", 170.0),
-    "HalfCheetah": pooled("HalfCheetah-v4", 5819),
-    "Walker2d": pooled("Walker2d-v4", 3612),
 }
 
 

@@ -1,10 +1,12 @@
-"""Stable-Baselines3 or SBX, with the settings of RL Zoo 2.9.2."""
+"""Stable-Baselines3 or SBX, with the settings of RL Zoo 2.9.2, or their own for a new env."""
+
+import runpy
 
 import torch
 from finish_line import AGENT, ENV, SEED, record
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.utils import LinearSchedule
-from stable_baselines3.common.vec_env import VecMonitor, VecNormalize
+from stable_baselines3.common.vec_env import VecNormalize
 
 
 def falling(start):
@@ -26,12 +28,6 @@ SETTINGS = {
         dict(n_steps=1024, gamma=0.9, learning_rate=1e-3, use_sde=True, sde_sample_freq=4),
     ),
     ("sac", "Pendulum-v1"): (1, 20_000, dict(learning_rate=1e-3)),
-    ("ppo", "Pong-v5"): (
-        8,
-        10_000_000,
-        dict(n_steps=128, batch_size=256, n_epochs=4, ent_coef=0.01)
-        | dict(learning_rate=falling(2.5e-4), clip_range=falling(0.1)),
-    ),
 }
 
 
@@ -44,14 +40,10 @@ def watch(variables, _):
 
 def train(library, without=()):
     """`without` names the arguments that the library lacks."""
-    count, steps, options = SETTINGS[AGENT, ENV]
-    if ENV == "Pong-v5":
-        from sb3_pool import Pool
-
-        env, policy = VecMonitor(Pool(ENV, count, SEED)), "CnnPolicy"
-    else:
-        torch.set_num_threads(1)  # For small networks, more are slower.
-        env, policy = make_vec_env(ENV, count, SEED), "MlpPolicy"
+    count, steps, options = SETTINGS.get((AGENT, ENV), (1, 1_000_000, {}))
+    file, _, name = ENV.rpartition(":")
+    torch.set_num_threads(1)  # For small networks, more are slower.
+    env = make_vec_env(runpy.run_path(file)[name] if file else ENV, count, SEED)
     env = VecNormalize(env) if ENV == "Acrobot-v1" else env
     options = {name: x for name, x in options.items() if name not in without}
-    getattr(library, AGENT.upper())(policy, env, seed=SEED, **options).learn(steps, watch)
+    getattr(library, AGENT.upper())("MlpPolicy", env, seed=SEED, **options).learn(steps, watch)
