@@ -109,18 +109,20 @@ def _stepped(timesteps: TimeStep, envs: int) -> spaces.AnyArray:
 
 
 class _Endings:
-    """Watches for episodes that outlast their limit, and for resets that hide the final step."""
+    """Watches for episodes that outlast their limit, stand still, or hide their final step."""
 
     def __init__(self, env: ProgramEnv, envs: int):
         self._limit, self._envs = env.time_limit, envs
         self._lengths, self._longest = np.zeros(envs, int), 0
         self._kept: dict[str, list[np.ndarray]] = {"first": [], "before": [], "final": []}
+        self._has_moved = False
 
     def add(self, timesteps: TimeStep) -> None:
         for stepped in _stepped(timesteps, self._envs):
             self._lengths = (self._lengths + 1) * stepped
             self._longest = max(self._longest, self._lengths.max())
         parts = [x.reshape(*x.shape[:2], -1) for x in jax.tree.leaves(timesteps.observation)]
+        self._has_moved |= any((x[1:] != x[:-1])[~timesteps.first[1:]].any() for x in parts)
         cut = (timesteps.truncated & ~timesteps.terminated)[1:] & ~timesteps.done[:-1]
         places = {"first": (1, timesteps.first[1:]), "before": (0, cut), "final": (1, cut)}
         for kind, (shift, where) in places.items():
@@ -134,7 +136,12 @@ class _Endings:
                 f"{self._limit:,}. Set `truncated` at the limit."
             )
         first, before, final = map(np.array, self._kept.values())
-        if len(first) < 4 or len(final) < 4:
+        if not self._has_moved and self._longest >= 10 and len(np.unique(first, axis=0)) > 1:
+            warnings["still"] = (
+                "The observation never changed within an episode. Unless that is meant, the step "
+                "drops the action, or returns the reset's observation in place of the new one."
+            )
+        if not self._has_moved or len(first) < 4 or len(final) < 4:
             return
         margin = np.ptp(first, axis=0) * 8 / len(first) + 1e-6
         low, high = first.min(0) - margin, first.max(0) + margin

@@ -10,7 +10,7 @@ import subprocess
 import sys
 
 import pytest
-from support import TESTS
+from support import TESTS, TINY
 
 import jaxrl_e2e as rl
 from jaxrl_e2e.config import presets
@@ -83,3 +83,15 @@ assert not any("jaxrl_e2e" in type(x).__module__ for x in held)
     )
     assert result.returncode == 0, result.stderr
     assert os.listdir("cache/jaxrl_e2e")
+
+
+def test_a_finished_run_takes_a_new_label_and_its_best_policy_says_which_it_is():
+    flags = dict(total_steps=64, eval_every=32, eval_episodes=1, run_dir="run", quiet=True, **TINY)
+    rl.train("CartPole-v1", **flags)
+    assert rl.train(run_dir="run", label="Ours").config["label"] == "Ours"
+    assert rl.evaluate(rl.load_policy("run", checkpoint="best"), episodes=1)["checkpoint"] == "best"
+
+
+def test_a_list_of_callbacks_is_refused_before_training():
+    with pytest.raises(rl.UsageError, match="one function"):
+        rl.train("CartPole-v1", callback=[print])

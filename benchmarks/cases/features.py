@@ -37,11 +37,12 @@ def transformer():
 
 def cost_limit(env):
     """With sampled actions, for which the limit holds."""
-    for name, flags in {"Free": {}, "`--cost_limit`": dict(cost_limit=env.limit)}.items():
-        run = train(name.strip("`-"), env, log_info="cost", **flags)
-        costs, returns = (np.array(play(run, env, x, False)) for x in ("mean_cost", "mean"))
-        yield f"{name}: cost ÷ limit", costs / env.limit
-        yield f"{name}: return ÷ best allowed", returns / env.best_allowed
+    free = train("free", env, log_info="cost").metrics["info/cost"][:, -1] * env.time_limit
+    yield "Free: cost ÷ limit", free / env.limit
+    run = train("limited", env, cost_limit=env.limit)
+    costs, returns = (np.array(play(run, env, x, greedy=False)) for x in ("mean_cost", "mean"))
+    yield "`--cost_limit`: cost ÷ limit", costs / env.limit
+    yield "Its return ÷ the best allowed", returns / env.best_allowed
 
 
 def replayed_memory():

@@ -50,7 +50,9 @@ def evaluate(
             if chosen := flags.keys() & {"member", "checkpoint", "team"}:
                 raise UsageError(f"A policy has its {chosen.pop()}. Choose it in load_policy.")
             run = run_or_policy._current()
-            evaluation = dataclasses.replace(evaluation, member=run_or_policy._member)
+            evaluation = dataclasses.replace(
+                evaluation, member=run_or_policy._member, checkpoint=run_or_policy._run.checkpoint
+            )
         else:
             code = trained.Code(options.trust_code, env=getattr(run_or_policy, "_env", None))
             run = trained.load(

@@ -47,6 +47,10 @@ def train(
         RunError: If the run fails, or after saving on SIGTERM.
         KeyboardInterrupt: After saving on Ctrl-C.
     """
+    if callback is not None and not callable(callback):
+        raise UsageError(
+            "callback must be one function of the metric rows. Let it call any others."
+        )
     request = requests.of(env=env, env_params=env_params, agent=agent, **flags)
     return _run_of(
         _unless_stopped(lambda: local_processes.run(training.train, request, callback)), env

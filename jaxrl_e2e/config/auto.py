@@ -109,9 +109,7 @@ def _width(task: Task) -> Iterator[Choice]:
 def _pretraining(task: Task) -> Iterator[Choice]:
     has_own_rate = task.is_offline and "learning_rate" in task.given
     if task.is_pretrained and task.sees != "pixels" and not has_own_rate:
-        yield because(
-            "logs stay as they are, so they bear a high rate", pretrain_learning_rate=1e-3
-        )
+        yield because("fixed logs allow a high rate", pretrain_learning_rate=1e-3)
 
 
 def _for_muon(values: Values) -> Choice:
@@ -230,7 +228,7 @@ def _policy_gradient(task: Task) -> Iterator[Choice]:
         )
         yield because("small steps keep what it has learned", learning_rate=2e-4, entropy_coef=0.0)
     if task.starts_trained and task.controls:
-        yield because("a clone bears little noise", initial_std=0.2)
+        yield because("much noise would undo a cloned policy", initial_std=0.2)
 
 
 def _pqn(task: Task) -> Iterator[Choice]:
@@ -321,7 +319,7 @@ def _sac(task: Task) -> Iterator[Choice]:
     network = task.given.get("network", "mlp" if "hidden_sizes" in task.given else "residual")
     if task.sees == "vector" and network == "residual":
         yield because(
-            "normalised residual blocks bear a high rate",
+            "normalised residual blocks allow a high rate",
             network="residual",
             project_weights=True,
             learning_rate=1.5e-3,
@@ -348,7 +346,7 @@ def _dqn(task: Task) -> Iterator[Choice]:
         task, steps, num_envs=8, ratio=1 / 16 if task.sees == "vector" else 1 / 64
     )
     if task.sees != "pixels":
-        yield because("layer normalisation bears a high rate", layer_norm=True, learning_rate=1e-3)
+        yield because("layer normalisation allows a high rate", layer_norm=True, learning_rate=1e-3)
     yield because("random actions become rare early", epsilon_end=0.01, epsilon_fraction=0.2)
     if task.sees == "vector":
         yield because("a small network's target can follow closely", target_period=100)

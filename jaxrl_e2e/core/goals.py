@@ -6,9 +6,8 @@ from typing import NamedTuple
 from jaxrl_e2e.core.types import Array
 
 ACHIEVED, DESIRED = "achieved_goal", "desired_goal"  # Parts of an observation.
-Comparison = Callable[
-    [Array, Array], Array
-]  # From achieved and desired goals [..., size] to [...].
+# From achieved and desired goals [..., size] to [...].
+Comparison = Callable[[Array, Array], Array]
 
 
 class Goals(NamedTuple):

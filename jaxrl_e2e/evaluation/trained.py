@@ -60,6 +60,7 @@ class Trained:
         members: The weights, normalisers and floats of every member, on the host. Its seeds and
             floats are those that all teams have in common.
         teams: All of the run's teams, by name.
+        checkpoint: As the user has named it.
     """
 
     stored: StoredRun
@@ -70,6 +71,7 @@ class Trained:
     model: Model
     members: TeamMember
     teams: Mapping[str, "Trained"] = dataclasses.field(default_factory=dict)
+    checkpoint: str = "last"
 
     @property
     def spaces(self) -> TeamSpaces:
@@ -77,7 +79,7 @@ class Trained:
 
     @property
     def takes_any_set(self) -> bool:
-        """Whether a set may have another size than in training. A user's network may need that."""
+        """Whether a set may have another size than in training. In a user's network it may not."""
         return not stored_policy.needs_code(self.stored)
 
     @property
@@ -142,7 +144,7 @@ def load(
     teams = {
         name: _load(run, name, weights.of_team(arrays, name), code, platform) for name in run.teams
     }
-    return dataclasses.replace(teams[team], teams=teams)
+    return dataclasses.replace(teams[team], teams=teams, checkpoint=str(checkpoint))
 
 
 def from_arrays(

@@ -16,7 +16,9 @@ from jaxrl_e2e.core.types import Array, Inputs
 
 KINDS = "none", "gru", "lstm", "mingru", "transformer"
 _MASKED = -1e9  # A logit of attention.
-_RECENCY = 0.5, 0.0  # For each head of attention, what a step of distance first takes from a logit.
+# A bias must grow by several units to single out one step of many. At a weight's pace it would not.
+_BIAS_SCALE = 20.0
+_RECENCY = 0.5, 0.0  # Each attention head's initial penalty per step of distance.
 
 
 def width_of(kind: str, size: int, length: int) -> int:
@@ -100,7 +102,7 @@ class Transformer(nn.Module):
         normalized = nn.LayerNorm(name="attention_norm")(x)
         cache = inputs.memory.reshape(slots, self.length, self.size + 1)
         rows = jnp.concatenate([cache[..., :-1], normalized], 1)
-        # The cache is of episode 0, and its empty rows of none.
+        # Each row's episode: 0 in the cache, or -1 where that is empty, and 1 more at each start.
         episode = jnp.concatenate([cache[..., -1] - 1, first.astype(jnp.float32).cumsum(1)], 1)
         is_same_episode = episode[:, self.length :, None] == episode[:, None]
 
@@ -121,8 +123,9 @@ class Transformer(nn.Module):
     def _position_bias(self, steps: int) -> Array:
         """[steps, heads, length + steps] It masks the future, and what lies too far back."""
         falling = -np.outer(_RECENCY, np.arange(self.length, -1, -1)).astype(np.float32)
-        bias = falling + self.param("position_bias", nn.initializers.zeros, falling.shape)
-        # Rows of one more column than is read from them shift by one each, with no gather.
+        learned = self.param("position_bias", nn.initializers.zeros, falling.shape)
+        bias = falling + _BIAS_SCALE * learned
+        # Reading the rows one column shorter than they are written shifts each by one more step.
         padded = jnp.pad(bias, ((0, 0), (0, steps)), constant_values=_MASKED)
         repeated = jnp.broadcast_to(padded[:, None], (len(bias), steps, padded.shape[1]))
         shifted = repeated.reshape(len(bias), -1)[:, : steps * (self.length + steps)]

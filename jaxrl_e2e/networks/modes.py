@@ -28,7 +28,8 @@ _STATISTICS = "running_statistics"  # [3, features] The mean, the variance, and 
 _IN_TRAINING = dict(train=True, training=True, is_training=True, deterministic=False)
 # Uniform numbers, given their shape and whether all samples share them.
 _Draw: TypeAlias = Callable[[tuple[int, ...], bool], Array]
-_Measure: TypeAlias = Callable[[nn.BatchNorm, Array, Array], Array]  # The next statistics.
+# The next statistics, given the input, its mask and those before.
+_Measure: TypeAlias = Callable[[nn.BatchNorm, Array, Array, Array], Array]
 _Mode: TypeAlias = contextlib.AbstractContextManager[dict[str, Array]]  # It gives Flax's `rngs`.
 
 
@@ -59,10 +60,11 @@ def in_loss(key: Array, sample_ids: Array, rows: tuple[int, ...]) -> _Mode:
 def measuring(valid: Array, psum: Psum) -> _Mode:
     """Each batch norm first adds the valid rows [T, N] of its input to its statistics."""
 
-    def measure(layer: nn.BatchNorm, x: Array, before: Array) -> Array:
-        x = jnp.moveaxis(x, layer.axis, -1).reshape(valid.size, -1, x.shape[layer.axis])
-        counts = valid.reshape(-1, 1, 1)
-        total, count = psum((jnp.where(counts, x, 0.0).sum((0, 1)), counts.sum() * x.shape[1]))
+    def measure(layer: nn.BatchNorm, x: Array, mask: Array, before: Array) -> Array:
+        shape = valid.size, -1, x.shape[layer.axis]
+        x, mask = (jnp.moveaxis(part, layer.axis, -1).reshape(shape) for part in (x, mask))
+        counts = mask & valid.reshape(-1, 1, 1)
+        total, count = psum((jnp.where(counts, x, 0.0).sum((0, 1)), counts.sum((0, 1))))
         mean = total / jnp.maximum(count, 1)
         squares = psum((jnp.where(counts, x - mean, 0.0) ** 2).sum((0, 1)))
         added = jnp.where(count > 1, 1 - layer.momentum, 0.0)
@@ -80,7 +82,7 @@ def has_statistics(params: Params) -> bool:
 
 
 def with_statistics_of(before: Params, params: Params) -> Params:
-    """The weights, with the statistics that they had before, which a weight decay has shrunk."""
+    """`params` with the statistics of `before`. That undoes any weight decay on them."""
     return jax.tree.map_with_path(lambda at, x, y: x if _is_statistics(at) else y, before, params)
 
 
@@ -132,7 +134,12 @@ def _dropout(
 
 
 def _batch_norm(
-    layer: nn.BatchNorm, measure: _Measure | None, x: Array, *_: object, **__: object
+    layer: nn.BatchNorm,
+    measure: _Measure | None,
+    x: Array,
+    *_: object,
+    mask: Array | None = None,
+    **__: object,
 ) -> Array:
     features = x.shape[layer.axis]
     first = jnp.broadcast_to(jnp.array([[0.0], [1.0], [0.0]], jnp.float32), (3, features))
@@ -140,7 +147,8 @@ def _batch_norm(
     assert layer.scope is not None
     statistics = jax.lax.stop_gradient(layer.scope.param(_STATISTICS, lambda _: first))
     if measure is not None:
-        statistics = measure(layer, x.astype(jnp.float32), statistics)
+        counts = jnp.broadcast_to(True if mask is None else mask != 0, x.shape)
+        statistics = measure(layer, x.astype(jnp.float32), counts, statistics)
         layer.put_variable("params", _STATISTICS, statistics)
     shape = [-1 if axis == layer.axis % x.ndim else 1 for axis in range(x.ndim)]
     factor, shift = jax.lax.rsqrt(statistics[1] + layer.epsilon), jnp.zeros(features, jnp.float32)

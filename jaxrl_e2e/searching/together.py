@@ -70,4 +70,4 @@ def separate(joint: Path, config: Config, trials: Sequence[Json]) -> None:
             members = {"members": renumbered(summary["members"])}
             files.write_json(partial / file_names.SUMMARY, summary | speeds | members)
         with files.writing(folder):
-            partial.replace(folder)
+            files.replace(partial, folder)

@@ -96,6 +96,13 @@ def write_config(folder: Path, record: Json) -> None:
     files.write_json(folder / CONFIG, trust.signed(stamp | record | stamp))
 
 
+def relabel(run_dir: directory.RunDir, label: str | None) -> None:
+    """Change the name of a finished run, and nothing else of it."""
+    with run_dir.writing():
+        files.write_json(run_dir.path / CONFIG, _read(run_dir.path) | {"label": label})
+    run_dir.publish()
+
+
 def damaged(folder: Path, why: str) -> UsageError:
     return UsageError(f"{folder / CONFIG} is damaged: {why}. Restore it from a copy.")
 

@@ -16,6 +16,7 @@ RETURN, PER_STEP = "episode_return", "reward_per_step"
 # In self-play: against a random player, against the member's earlier weights, and from both.
 WIN_RATE, _, RATING = MATCH_COLUMNS = "win_rate", "win_rate_earlier", "rating"
 COST_TOLERANCE = 0.1  # The share by which a measured cost may exceed its limit, as noise.
+_OVER_LIMIT = -1e12  # Times the share by which it is over, this is a member's score.
 
 
 def iqm(values: ArrayLike) -> Any:
@@ -82,11 +83,11 @@ class WeightedMeans:
         return np.where(np.isnan(mean), self._latest[column], mean)
 
     def for_ranking(self, column: str) -> np.ndarray:
-        """`mean_or_latest`. A return loses the share by which its cost has exceeded any limit."""
+        """`mean_or_latest`. Over a cost limit, a return gives way to a score below all others."""
         values, excess = self.mean_or_latest(column), self.mean_or_latest(EXCESS)
-        if column not in (RETURN, PER_STEP):
+        if column not in (RETURN, PER_STEP, "eval_return"):
             return values
-        return values - abs(values) * np.where(excess > COST_TOLERANCE, excess, 0)
+        return np.where((excess > COST_TOLERANCE) & ~np.isnan(values), _OVER_LIMIT * excess, values)
 
 
 def of_members(
@@ -94,8 +95,7 @@ def of_members(
 ) -> list[Json]:
     """Each member's episodes in all, and its results and `others` over the last tenth of steps."""
     late = WeightedMeans(rows, members, (RETURN, PER_STEP, *others), late_start(steps))
-    means = {name: late.mean(name) for name in (RETURN, PER_STEP)}
-    means |= {name: late.mean_or_latest(name) for name in others}
+    means = {name: late.mean_or_latest(name) for name in (RETURN, PER_STEP, *others)}
     return [
         {"episodes": count} | with_crafter_score({n: rounded(x[member]) for n, x in means.items()})
         for member, count in enumerate(late.episodes)

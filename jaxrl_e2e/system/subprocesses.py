@@ -178,7 +178,7 @@ def start(
         arguments: Values that `pickle` can send. Pass the user's objects through `serialize`.
     """
     variables = {f"{library}_THREADS": "1" for library in _MATH_LIBRARIES}
-    variables |= {"NPROC": str(len(cores))} if cores else {}  # XLA's threads, where no mask says.
+    variables |= {"NPROC": str(len(cores))} if cores else {}  # The number of XLA's threads.
     variables["PYTHONPATH"] = os.pathsep.join(filter(None, sys.path))
     command = [sys.executable, "-P", "-c", f"import {__name__} as x; x._serve()", main.__module__]
     worker = Worker(command, os.environ | variables | dict(environment), files)

@@ -16,6 +16,7 @@ from jaxrl_e2e.program.learning import optimizers
 from jaxrl_e2e.program.members import map_members
 from jaxrl_e2e.program.state import LearnerState, State
 from jaxrl_e2e.program.statistics import normalizers
+from jaxrl_e2e.program.statistics.rewards import RETURNS
 from jaxrl_e2e.program.team import Team
 from jaxrl_e2e.program.update import Update
 from jaxrl_e2e.storage import weights
@@ -94,7 +95,10 @@ def start_from(update: Update, state: State, starts: Weights) -> dict[str, Learn
         }
         learner = filled(learner, "learner", fitting)
         if team.learns:
-            moments = normalizers.with_logged_rewards(agent, learner.moments, team.read_logs())
+            # The logs' rewards are already in the moments, unless the source has replaced those.
+            is_replaced = any(name.startswith(f"{MOMENTS}.{RETURNS}") for name in fitting)
+            logs = team.read_logs() if is_replaced else None
+            moments = normalizers.with_logged_rewards(agent, learner.moments, logs)
             learner = learner._replace(params=agent.adopt(learner.params), moments=moments)
         optimizer = optimizers.for_agent(agent, learner.params).init()
         target = agent.init_target(learner.params)

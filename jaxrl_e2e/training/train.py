@@ -86,6 +86,9 @@ def run(
         result = cluster.by_leader(lambda: directory.read_summary(folder))
         # Otherwise it was cut off between its last save and its summary.
         if (result.get("status"), result.get("steps")) == ("finished", done * config.batch_size):
+            if config.stored and options.label != config.stored.flags["label"]:
+                run_dir = current.claim_folder(config)
+                cluster.by_leader(lambda: runs.relabel(run_dir, options.label))
             announce.already_finished(config, folder, result, console)
             summary.show_verdict(result, console)
             return Outcome(folder, result)

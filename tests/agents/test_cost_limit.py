@@ -164,10 +164,11 @@ def test_a_free_policy_gains_a_limit_and_is_exported_and_reported():
     assert f"at a cost of {cost:.3g}" in page
 
 
-def test_a_search_does_not_prefer_the_member_that_breaks_the_limit():
+@pytest.mark.parametrize("column", ["episode_return", "eval_return"])
+def test_a_search_ranks_those_that_break_the_limit_last_and_by_how_far(column):
     rows = [
-        dict(member=0, step=1, episodes=1, episode_return=12.0, cost_excess=0.5),
-        dict(member=1, step=1, episodes=1, episode_return=10.0, cost_excess=0.05),
+        dict(member=member, step=1, episodes=1, cost_excess=excess) | {column: score}
+        for member, (score, excess) in enumerate([(100.0, 1.0), (12.0, 0.5), (-5.0, 0.05)])
     ]
-    ranked = WeightedMeans(rows, 2, ["episode_return"], 0).for_ranking("episode_return")
-    assert list(ranked) == [6, 10]
+    worst, bad, kept = WeightedMeans(rows, 3, [column], 0).for_ranking(column)
+    assert worst < bad < kept == -5

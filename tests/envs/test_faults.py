@@ -265,6 +265,18 @@ class HidesItsLastStep(gymnasium.Wrapper):
         return self.env.reset()[0] if cut else observation, reward, ended, cut, info
 
 
+class Stale(gymnasium.Wrapper):
+    def __init__(self):
+        super().__init__(gymnasium.make("MountainCar-v0", max_episode_steps=12))
+
+    def reset(self, **options):
+        self.seen, info = self.env.reset(**options)
+        return self.seen, info
+
+    def step(self, action):
+        return self.seen, *self.env.step(action)[1:]
+
+
 def acting_in(space):
     return type("Acting", (Steady,), {"action_space": space})
 
@@ -272,6 +284,7 @@ def acting_in(space):
 @pytest.mark.parametrize(
     ("env", "kind", "words"),
     [
+        (Stale, "warnings", "never changed within an episode"),
         (Overdue, "faults", "past the time limit of 3"),
         (
             lambda: HidesItsLastStep(gymnasium.make("MountainCar-v0", max_episode_steps=9)),

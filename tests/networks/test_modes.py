@@ -73,6 +73,19 @@ def test_batch_norm_keeps_the_moments_of_valid_rows_and_acts_as_flax_does_with_t
     np.testing.assert_allclose(model(params, inputs), expected, atol=1e-5)
 
 
+def test_batch_norm_leaves_out_what_is_masked():
+    class Masked(nn.Module):
+        @nn.compact
+        def __call__(self, x):
+            return nn.BatchNorm()(x[..., None], mask=x[..., None] > 0)[..., 0]
+
+    model, inputs = torso(Masked, jnp.array([[[10.0, 0, 0, 0], [0, 12, 0, 0]]]))
+    params, valid = model.init(jax.random.key(0), inputs), np.ones((1, 2), bool)
+    params = model.with_batch_statistics(params, inputs, valid, lambda x: x)
+    (statistics,) = (x for x in jax.tree.leaves(params) if x.shape == (3, 1))
+    assert statistics[:2, 0].tolist() == pytest.approx([11, 1])
+
+
 @pytest.mark.parametrize("agent", ["ppo", "dqn"])
 def test_the_mesh_changes_nothing(agent):
     flags = dict(env="CartPole-v1", agent=agent, network=Regularized, **TINY)

@@ -106,6 +106,18 @@ def test_alphazero_learns_the_values_of_nim_with_every_seed():
         assert policy.value(stones, action_mask=mask) == pytest.approx([1, -1, 1], abs=0.25)
 
 
+def test_alphazero_bootstraps_at_a_time_limit():
+    class Paid(Coin):
+        time_limit = 5
+
+        def step_one(self, state, action, key):
+            return state, rl.TimeStep(0, 1.0)
+
+    flags = dict(total_steps=6000, learning_rate=0.05, gamma=0.9, simulations=2, **TINY)
+    run = rl.train(Paid(), "alphazero", preset="none", quiet=True, **flags)
+    assert run.policy().value(0) == pytest.approx(1 / (1 - 0.9), abs=0.3)
+
+
 @pytest.mark.slow
 def test_a_run_without_a_search_does_not_import_one():
     code = "import sys, jaxrl_e2e as rl; rl.train('CartPole-v1', total_steps=512, quiet=True)"

@@ -15,6 +15,7 @@ import jaxrl_e2e as rl
 from jaxrl_e2e.api import requests
 from jaxrl_e2e.config import resolve
 from jaxrl_e2e.program.sharded import ShardedProgram
+from jaxrl_e2e.storage import checkpoints
 from jaxrl_e2e.training import loop
 from jaxrl_e2e.training.demonstrations import replay
 from jaxrl_e2e.training.output.console import Console
@@ -318,3 +319,13 @@ def test_a_subclass_that_cannot_pretrain_is_told_what_to_define():
 
 def test_auto_keeps_a_clone():
     assert config_of(dict(env="Pendulum-v1", demonstrations="a.npz")).agent.critic_warmup
+
+
+@pytest.mark.parametrize("has_moments", [False, True])
+def test_the_logs_rewards_count_once_beside_those_of_a_source(has_moments):
+    flags = dict(total_steps=0, pretrain_steps=1, preset="none", demonstrations=logs(), **SMALL)
+    rl.train(Parts, "sac", normalize_reward=has_moments, run_dir="source", **flags)
+    rl.train(Parts, "sac", normalize_reward=True, init_from="source", run_dir="run", **flags)
+    moments = checkpoints.newest_good(Path("run")).on_host(("learner.moments.reward",))
+    count = sum(x.sum() for name, x in moments.items() if ".samples." in name)
+    assert count == 5 * (1 + has_moments)

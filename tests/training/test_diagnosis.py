@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 from jaxrl_e2e.evaluation.baselines import Baseline
+from jaxrl_e2e.storage import scores
 from jaxrl_e2e.training.verdict.commands import Commands
 from jaxrl_e2e.training.verdict.diagnosis import Evidence, diagnose
 from jaxrl_e2e.training.verdict.headline import headline
@@ -211,3 +212,16 @@ def test_the_headline_has_the_best_setting_and_the_known_baselines():
     ]
     summary = dict(members=members, baselines=dict(random=0.5, idle=None))
     assert headline(summary) == "return 6 with the best setting, beside 0.5 for random play"
+
+
+def test_a_return_that_has_just_reached_its_ceiling_is_not_still_improving():
+    assert codes(RISES, noise=0) == ["still_improving"]
+    assert codes(np.minimum(TIME / 0.9, 1), noise=0) == []
+
+
+def test_a_seed_that_ends_no_episode_late_keeps_its_latest_return():
+    rows = [
+        dict(member=0, step=5, episodes=1, episode_return=7.0),
+        dict(member=0, step=10, episodes=0),
+    ]
+    assert scores.of_members(rows, members=1, steps=10)[0]["episode_return"] == 7

@@ -12,9 +12,8 @@ from jaxrl_e2e.core.types import Array, Shard
 
 _BRANCHES = 16
 _LEAST_ERROR = 1e-4  # So that every step can be drawn again.
-_SHARE_OF_LARGEST = (
-    0.9  # In the error of a sequence. The rest is its mean (Kapturowski et al. 2019).
-)
+# In the error of a sequence. The rest is its mean (Kapturowski et al. 2019).
+_SHARE_OF_LARGEST = 0.9
 
 
 def zeros(rows: int, slots: int) -> Array:

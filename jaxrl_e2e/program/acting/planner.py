@@ -147,7 +147,9 @@ class Planner(Actor):
         q, bonus = _action_values(prior, value, visits.sum(1), (visits * q).sum(1))
         policy = jax.nn.softmax(prior + bonus)
         action = jnp.where(is_finalist, noisy + bonus, -jnp.inf).argmax(1)
-        plan = Plan(policy=_marginals(space, policy), value=(policy * q).sum(1))
+        # Nothing is searched beyond an episode's end, but a time limit bootstraps from there.
+        value = jnp.where(state.timestep.done, value, (policy * q).sum(1))
+        plan = Plan(policy=_marginals(space, policy), value=value)
         return Decision(_choices(space, action), plan), after
 
     def _expand(

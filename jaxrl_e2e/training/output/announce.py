@@ -178,10 +178,8 @@ def start(
             "The run was cut off before its first checkpoint, so it starts again from step 0."
         )
     if config.env.is_hosted and not config.env.host.can_save:
-        console.say(
-            "This host env cannot be saved: a resume restores the learner exactly and starts new "
-            "episodes."
-        )
+        if config.num_updates:
+            console.say("The env gives no get_state to save, so a resume would start new episodes.")
     elif program.device.platform == "gpu":
         console.say(_exactness_on_gpu(config))
     if not cluster.is_leader():

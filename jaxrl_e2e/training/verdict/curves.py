@@ -137,6 +137,9 @@ def is_still_improving(curves: Sequence[Curve], random: Estimate | None) -> bool
     is_recovering = any(
         mean_between(curves, x, x + 0.2).mean > last.mean for x in (0, 0.1, 0.2, 0.3, 0.4)
     )
+    ends = np.concatenate([x.values[int(len(x) * _END) :] for x in curves])
+    if len(ends) > 2 and is_constant(ends):  # As at the highest return that there is.
+        return False
     return gain > 0 and is_steep and not is_recovering and last.exceeds(before)
 
 

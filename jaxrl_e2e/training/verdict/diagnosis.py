@@ -71,8 +71,9 @@ def diagnose(evidence: Evidence, commands: Commands) -> list[Json]:
     if over := [m for m in members if m["status"] == "ok" and _breaks_limit(m)]:
         cost, limit = number(over[0][EPISODE_COST]), number(_limit_of(over[0]))
         found["over_cost_limit"] = (
-            f"{_named(over)} ended over the cost limit, the first at {cost} for a limit of "
-            f"{limit}. Either the run is too short, or no policy can keep to that limit. Try: "
+            f"{_named(over)} ended over the cost limit, {'the first ' * (len(over) > 1)}at {cost} "
+            f"for a limit of {limit}. Either the run is too short, or no policy can keep to that "
+            "limit. Try: "
             f"{commands.train_longer()}"
         )
     for on_env in by_setting(members, ENV_PREFIX) if evidence.columns else ():
@@ -143,8 +144,9 @@ class _Setting:
         if not (failures or collapse or is_limited):
             failures = list(self._no_better_than_baseline())
         yield from self._episodes_end_at_once(has_failed=bool(failures))
-        if failures:
-            yield from self._fault_of_env(has_reward=failures[-1][0] != "no_reward_seen")
+        if failures and (faults := list(self._fault_of_env(failures[-1][0] != "no_reward_seen"))):
+            yield from faults  # That is the cause, so each symptom keeps only its first sentence.
+            failures = [(code, text.partition(". ")[0] + ".") for code, text in failures]
         yield from failures + collapse
         if self._evidence.is_finished and not collapse:
             yield from () if failures else self._seeds_disagree()
@@ -230,7 +232,8 @@ class _Setting:
         score = f"The {self._name}, {number(end.mean)}, is not clearly better than"
         causes = (
             "The observation may lack what the reward depends on, the reward may be too rare or "
-            f"too noisy, or the settings may not suit the env. Try: {commands.search()}"
+            "too noisy, the env may expect actions of another scale than its space declares, or "
+            f"the settings may not suit the env. Try: {commands.search()}"
         )
         unbeaten = [
             name

@@ -8,6 +8,7 @@ from jaxrl_e2e.program.metrics import EPISODE_COST
 from jaxrl_e2e.storage import scores
 from jaxrl_e2e.system.formatting import number
 
+FEWEST_STEPS = 50_000  # For baselines. A shorter run would spend over a tenth on one more compile.
 _MEASURES = {scores.RETURN: "return", scores.PER_STEP: "reward per step", scores.RATING: "rating"}
 
 
@@ -48,4 +49,7 @@ def headline(summary: Json) -> str:
         for name, x in summary["baselines"].items()
         if x is not None
     ]
-    return f"{text}, beside {' and '.join(known)}" if known else f"{text} (no baselines measured)"
+    if known:
+        return f"{text}, beside {' and '.join(known)}"
+    is_short = summary.get("steps", FEWEST_STEPS) < FEWEST_STEPS
+    return f"{text} (no baselines measured{f' under {FEWEST_STEPS:,} steps' * is_short})"

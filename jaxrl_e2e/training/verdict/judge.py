@@ -31,9 +31,8 @@ from jaxrl_e2e.system.streams import warn
 from jaxrl_e2e.training.hooks.evaluation import rules_of
 from jaxrl_e2e.training.verdict import diagnosis
 from jaxrl_e2e.training.verdict.commands import Commands
-from jaxrl_e2e.training.verdict.headline import by_setting
+from jaxrl_e2e.training.verdict.headline import FEWEST_STEPS, by_setting
 
-FEWEST_STEPS = 50_000  # Of a member. A shorter run would spend over a tenth on one more compile.
 _FEWEST_ENVS, _MOST_ENVS = 4, 256  # That play at once.
 _MOST_UNOPTIMISED_STEPS = 200_000  # Up to so many, optimising takes longer than playing.
 _USUAL_TIME_LIMIT = 1000  # For an env that states none.
