@@ -7,7 +7,6 @@ import jaxrl_e2e as rl
 # The env, the preset, the seeds, and public figures.
 ROWS = {
     "breakout": ("Breakout-MinAtar", "ppo_minatar_breakout", 4, "PPO 28; PQN 70.0 at 100M"),
-    "space_invaders": ("SpaceInvaders-MinAtar", "ppo_spaceinvaders", 4, "PPO 131; PureJaxRL 168"),
     "pong": ("envpool/Pong-v5", "ppo_pong_small", 2, "rl_games' PPO: 18 at 850k, on full frames"),
 }
 

@@ -14,6 +14,7 @@ import jaxrl_e2e as rl
 from jaxrl_e2e.config import presets
 from jaxrl_e2e.envs import registry
 from jaxrl_e2e.evaluation.statistics import iqm_band
+from jaxrl_e2e.system.formatting import number
 
 ROWS = tasks.TASKS
 FIRST_SEED, SEEDS, SOLVED = 8, 4, 0.9
@@ -47,7 +48,7 @@ def title(row):
 def table(measured):
     yield "Task", "Steps", "IQM of returns", "IQM of scores", "Each seed's score"
     for row, result in measured.items():
-        returns, scores = each([iqm(result["returns"])], ".4g"), result["scores"]
+        returns, scores = number(iqm(result["returns"])).replace("-", "−"), result["scores"]
         steps = f"{result['steps'] / 1e6:.1f}M"
         yield title(row), steps, returns, f"{iqm(scores):.2f}", each(scores, ".2f")
 

@@ -85,7 +85,7 @@ def median(pairs, start=0):
 
 
 def shown(seconds):
-    return f"{seconds:.1f}" if seconds < math.inf else "never"
+    return f"{seconds:.1f}" if seconds < math.inf else f"over {LIMIT}"
 
 
 def table(measured):
