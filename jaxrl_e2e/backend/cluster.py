@@ -116,6 +116,7 @@ def _wait_for_coordinator(host: str, port: int, seconds: float) -> None:
 
 def check_joined(placement: Placement) -> None:
     if is_requested(placement) and not jax.distributed.is_initialized():
+        require_collectives("--distributed" if placement.distributed else "--coordinator")
         raise UsageError(
             "JAX had already started, so this process cannot join others. Train first."
         )
