@@ -27,6 +27,14 @@ def received() -> str | None:
     return _received
 
 
+def send_to_main_thread(number: int) -> None:
+    """Only there does it break a wait, as of an env that hangs. Windows cannot choose a thread."""
+    if hasattr(signal, "pthread_kill"):
+        signal.pthread_kill(threading.main_thread().ident or 0, number)
+    else:
+        signal.raise_signal(number)
+
+
 def _on_main_thread() -> bool:
     return threading.current_thread() is threading.main_thread()
 
@@ -148,7 +156,7 @@ class Watchdog:
                     self._stopped_by = reason
                     self._on_stop()
             if self._previous and self._is_overdue():
-                signal.pthread_kill(threading.main_thread().ident or 0, *self._previous)
+                send_to_main_thread(*self._previous)
 
     def _interrupt(self, number: int, frame: object) -> None:
         if self._is_overdue() and (self._stopped_by or sys.gettrace() is None):

@@ -152,7 +152,7 @@ class Parent(NamedTuple):
                     if not isinstance(request := self.requests.recv(), signal.Signals):
                         inbox.put(request)
                     elif not signals.received():  # A scheduler may have signalled every process.
-                        signal.raise_signal(request)
+                        signals.send_to_main_thread(request)
             finally:
                 _kill_worker(psutil.Process())
 

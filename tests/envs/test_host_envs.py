@@ -251,7 +251,7 @@ def test_sigterm_does_not_wait_for_a_stuck_env_and_a_resume_has_new_seeds(capsys
     before = hashes("r")
     rl.train(run_dir="r", max_minutes=1e-6, env_workers=0)
     assert hashes("r") == before
-    assert "starts new episodes" in capsys.readouterr().out
+    assert "would start new episodes" in capsys.readouterr().out
     assert len({note[1] for note in notes()} - {"0"}) == 8
 
 
