@@ -99,7 +99,10 @@ def test_a_grid_runs_every_cell_on_confined_workers_and_ranks_by_reward_per_step
     )
     found = {(*t["flags"].values(), t["status"]): t["score"] for t in trials()}
     assert found.pop((0, 64, "invalid")) is found.pop((0.1, 64, "invalid")) is None
-    assert found == {(0, 8, "finished"): pytest.approx(0.5, abs=0.25), (0.1, 8, "finished"): 1}
+    assert found == {
+        (0, 8, "finished"): pytest.approx(0.5, abs=0.25),
+        (0.1, 8, "finished"): pytest.approx(1, abs=0.1),  # It samples its 32 last actions.
+    }
     assert summary("s")["measure"] == "reward_per_step"
     assert "first 80 steps of an episode of up to 800 (10%)" in capsys.readouterr().err
     seen = [list(map(int, line.split())) for line in Path("seen").read_text().splitlines()]
