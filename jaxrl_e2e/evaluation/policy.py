@@ -138,7 +138,8 @@ class Policy:
     @functools.cached_property
     def _with_code(self) -> Acting:
         with jax.ensure_compile_time_eval():
-            return Acting.of(trained.with_code(self._run, "cpu"), self._member)
+            run = trained.with_code(self._run, "cpu")
+            return self._acting if run is self._run else Acting.of(run, self._member)
 
     def act(
         self,

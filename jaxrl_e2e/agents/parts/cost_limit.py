@@ -18,7 +18,7 @@ CONTROLLER = "cost_controller"  # Its entry in the agent's state.
 # The names of diagnostics. The excess is that of the estimated cost, as a share of the limit.
 MULTIPLIER, EXCESS, VALUE_LOSS = "cost_multiplier", "cost_excess", "cost_value_loss"
 _PROPORTIONAL, _INTEGRAL = 1.0, 0.3  # The gains. The integral grows by this much per episode.
-_FASTEST = 0.25  # The most weight that one rollout has in that average.
+_FASTEST = 0.25  # The most weight that one rollout has in `cost_rate`.
 _MARGIN = 0.03  # It aims this far under the limit, so that noise seldom takes the cost over it.
 _LARGEST_INTEGRAL = 20.0  # By then the reward hardly counts, and more would only have to unwind.
 

@@ -200,20 +200,23 @@ def _choices(space: Any, action: Array) -> Array:
     return action.astype(jnp.int32)
 
 
+def _combinations(space: Any) -> np.ndarray:
+    """[choices, actions] The value of each choice in every combination."""
+    return np.indices(space.n.ravel()).reshape(space.n.size, -1)
+
+
 def _joint(space: Any, log_prob: Array) -> Array:
     """[..., actions] For every combination of several choices, the sum of theirs."""
     if not space.shape:
         return log_prob
-    combinations = np.indices(space.n.ravel()).reshape(space.n.size, -1)
-    return log_prob[..., np.arange(space.n.size)[:, None], combinations].sum(-2)
+    return log_prob[..., np.arange(space.n.size)[:, None], _combinations(space)].sum(-2)
 
 
 def _marginals(space: Any, policy: Array) -> Array:
     """Probabilities of combinations [N, actions] as those of each choice, shaped as its logits."""
     if not space.shape:
         return policy
-    combinations = np.indices(space.n.ravel()).reshape(space.n.size, -1)
-    codes = jax.nn.one_hot(combinations, space.n.max(), dtype=jnp.float32)
+    codes = jax.nn.one_hot(_combinations(space), space.n.max(), dtype=jnp.float32)
     return jnp.einsum("na,cav->ncv", policy, codes, precision="highest")
 
 
